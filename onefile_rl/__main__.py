@@ -1,0 +1,3 @@
+from onefile_rl.cli import main
+
+main()

@@ -1,0 +1,69 @@
+"""The pictures of a report."""
+
+import math
+import textwrap
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
+
+from onefile_rl.groups import Group
+from onefile_rl.stats import Estimate, mean_curve
+
+AXES = {"steps": (0, 1), "minutes": (2, 60)}  # The column of a run's episodes, and its divisor.
+
+
+def describe_seeds(group: Group) -> str:
+    count = len(group.finished)
+    return f"{count} seed{'s' * (count != 1)}" + f", {len(group.unfinished)} unfinished" * bool(group.unfinished)
+
+
+def plot_curves(groups: list[Group], unit: str, path: Path) -> None:
+    """A panel for each task. Unfinished runs are dotted, and in no mean."""
+    tasks, labels = (sorted({getattr(group, key) for group in groups}) for key in ("task", "label"))
+    palette = (
+        matplotlib.colormaps["tab10"] if len(labels) <= 10 else matplotlib.colormaps["turbo"].resampled(len(labels))
+    )
+    column, divisor = AXES[unit]
+    columns, legend_height = min(len(tasks), 3), 0.2 * min(len(labels), 30)
+    rows = math.ceil(len(tasks) / columns)
+    figure = Figure(figsize=(max(7, 5 * columns), rows * (3.4 + legend_height)), layout="constrained")
+    for index, task in enumerate(tasks, start=1):
+        axes = figure.add_subplot(rows, columns, index, title=task, xlabel=unit, ylabel="training return")
+        legend = {}
+        for group in (group for group in groups if group.task == task):
+            colour = palette(labels.index(group.label))
+            finished, unfinished = (
+                [(run.episodes[:, column] / divisor, run.episodes[:, 1]) for run in runs if len(run.episodes)]
+                for runs in (group.finished, group.unfinished)
+            )
+            for curves, style in [(finished, "-"), *(([curve], ":") for curve in unfinished)]:
+                if curves:
+                    x, mean = mean_curve(curves)
+                    axes.plot(x, mean.value, style, color=colour, marker="o" if x[0] == x[-1] else "")
+                    if mean.low is not None:
+                        axes.fill_between(x, mean.low, mean.high, color=colour, alpha=0.2, linewidth=0)
+            text = textwrap.fill(f"{group.label} ({describe_seeds(group)})", 70)
+            legend[text] = Line2D([], [], color=colour, linestyle="-" if finished else ":")
+        title = f"30 of {len(legend)} settings" if len(legend) > 30 else None
+        handles, texts = [*legend.values()][:30], [*legend][:30]
+        axes.legend(handles, texts, title=title, fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(0, -0.18))
+        axes.grid(alpha=0.3)
+        if unit == "steps":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.savefig(path, dpi=100)
+
+
+def plot_aggregate(scores: dict[str, Estimate], path: Path) -> None:
+    figure = Figure(figsize=(9, min(1.2 + 0.4 * len(scores), 100)), layout="constrained")
+    axes = figure.add_subplot(xlabel="interquartile mean of normalised returns, with its 95% interval")
+    for row, score in enumerate(scores.values()):
+        if score.low is not None:
+            axes.plot([score.low, score.high], [row, row], color="C0", linewidth=8, alpha=0.3, solid_capstyle="butt")
+        axes.plot(score.value, row, "o", color="C0")
+    axes.set_yticks(range(len(scores)), [textwrap.fill(label, 50) for label in scores], fontsize=8)
+    axes.set_ylim(len(scores) - 0.5, -0.5)
+    axes.grid(alpha=0.3, axis="x")
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,134 @@
+"""The tables and the page of a report."""
+
+import csv
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+
+from onefile_rl.groups import Group, find_runs, group_runs
+from onefile_rl.plots import AXES, describe_seeds, plot_aggregate, plot_curves
+from onefile_rl.stats import RESAMPLES, Estimate, estimate, interquartile_mean
+
+
+def escape(text: object) -> str:
+    """Text as Markdown that shows just that text. An underscore inside a word needs no escape."""
+    plain = " ".join(str(text).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
+
+
+def markdown_table(header: list[str], rows: list[list[Any]]) -> str:
+    return "\n".join(f"| {' | '.join(map(escape, row))} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    def inert(cell: Any) -> Any:  # A spreadsheet would run text that looks like a formula.
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([rows[0], *(map(inert, row.values()) for row in rows)])
+
+
+def show(score: Estimate, digits: int) -> list[str]:
+    interval = "none" if score.low is None else f"{score.low:.{digits}f} to {score.high:.{digits}f}"
+    return ["none" if score.value is None else f"{score.value:.{digits}f}", interval]
+
+
+def final_returns(groups: list[Group], out: Path) -> list[str]:
+    """Writes the CSV files, and returns the page's section."""
+    shown, by_group, by_run = [], [], []
+    for group in groups:
+        names = {"task": group.task, "setting": group.label}
+        score = estimate(np.mean, group.finals("eval_return")) if group.finished else Estimate(None)
+        train_return, seconds, steps = (
+            float(values.mean()) if len(values := group.finals(key)) else None
+            for key in ("train_return", "seconds", "global_step")
+        )
+        each = ", ".join(f"{value:.1f}" for value in group.finals("eval_return"))
+        cost = [f"{steps:.0f}", f"{seconds / 60:.1f}"] if steps and seconds else ["", ""]
+        shown.append([*names.values(), describe_seeds(group), *show(score, 1), each, *cost])
+        by_group.append(names | {
+            "seeds": len(group.finished), "unfinished": len(group.unfinished), "eval_return": score.value,
+            "low": score.low, "high": score.high, "train_return": train_return,
+            "global_step": steps, "seconds": seconds,
+        })  # fmt: skip
+        for run in group.finished + group.unfinished:
+            finals = {
+                key: (run.summary or {}).get(key) for key in ("eval_return", "train_return", "global_step", "seconds")
+            }
+            by_run.append(names | {"seed": run.seed, "finished": bool(run.summary)} | finals | {"run": run.folder.name})
+    write_csv(out / "results.csv", by_group)
+    write_csv(out / "runs.csv", by_run)
+    header = ["Task", "Setting", "Seeds", "Mean", "95% interval", "Each seed", "Steps", "Minutes"]
+    return [
+        "## Final returns",
+        f"The final policy's deterministic return. Intervals are percentile bootstraps over seeds ({RESAMPLES} "
+        "resamples); with fewer than about ten seeds they are too narrow. Unfinished runs are in no figure.",
+        markdown_table(header, shown),
+    ]
+
+
+def aggregate(groups: list[Group], out: Path) -> list[str]:
+    """Writes the plot of the interquartile means, and returns the page's section."""
+    (out / "iqm.png").unlink(missing_ok=True)
+    by_task: dict[str, list[float]] = defaultdict(list)
+    by_label: dict[str, list[np.ndarray]] = defaultdict(list)
+    for group in groups:
+        by_task[group.task].extend(group.finals("eval_return"))
+    ranges = {task: (min(scores), max(scores)) for task, scores in by_task.items() if len(set(scores)) > 1}
+    if not ranges:
+        return ["## Across tasks", "No interquartile mean: normalising needs a task with two different final returns."]
+    for group in groups:
+        if group.finished and group.task in ranges:
+            low, high = ranges[group.task]
+            by_label[group.label].append((group.finals("eval_return") - low) / (high - low))
+
+    rows, scores = [], {}
+    for label, strata in by_label.items():
+        seeds = " + ".join(str(len(stratum)) for stratum in strata)
+        if len(strata) == len(ranges):
+            score = scores[f"{label} ({seeds} seeds)"] = estimate(interquartile_mean, *strata)
+            rows.append([label, seeds, *show(score, 3)])
+        else:
+            rows.append([label, seeds, f"none: it has {len(strata)} of {len(ranges)} tasks", "none"])
+    if scores:
+        plot_aggregate(scores, out / "iqm.png")
+    scales = [f"{task} {low:.1f} to {high:.1f}" for task, (low, high) in ranges.items()]
+    scales += [f"{task} is left out, having no two different returns" for task in by_task if task not in ranges]
+    return [
+        "## Across tasks",
+        "The interquartile mean (IQM) of normalised final returns, with a stratified bootstrap: seeds are resampled "
+        "within each task. Returns are normalised so that a task's worst run in this report is 0 and its best is 1, "
+        f"so they cannot be compared between reports: {escape('; '.join(scales))}.",
+        markdown_table(["Setting", "Seeds by task", "IQM", "95% interval"], rows),
+        *["![Interquartile means](iqm.png)"] * bool(scores),
+    ]
+
+
+def report(folders: list[Path], out: Path) -> None:
+    runs, unreadable = find_runs(folders)
+    groups, repeats = group_runs(runs)
+    out.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"text.parse_math": False}):  # A $ in a user's name is no formula.
+        page = ["# Report", *final_returns(groups, out), *aggregate(groups, out)]
+        for unit in AXES:
+            plot_curves(groups, unit, out / f"curves_{unit}.png")
+    print(*(part for part in page[1:] if not part.startswith("![")), sep="\n\n")
+
+    page += ["## Learning curves", "The mean over seeds and its 95% interval. Unfinished runs are dotted."]
+    page += [f"![Training return against {unit}](curves_{unit}.png)" for unit in AXES]
+    if settings := {group.label: group.differing for group in groups if group.differing}:
+        rows = [
+            [label, " ".join(f"{name}={value}" for name, value in flags.items())] for label, flags in settings.items()
+        ]
+        page += ["## Settings", markdown_table(["Setting", "Every flag that differs"], rows)]
+    unfinished = [f"Unfinished: {run.folder}" for group in groups for run in group.unfinished]
+    if notes := unfinished + unreadable + repeats:
+        page += ["## Notes", "\n".join(f"- {escape(note)}" for note in notes)]
+        print("", *notes, sep="\n", file=sys.stderr)
+    (out / "report.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
+    print(f"\nreport: {out / 'report.md'}")
