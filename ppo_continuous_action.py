@@ -23,13 +23,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import difflib
+import errno
 import functools
 import importlib.util
 import itertools
 import json
 import math
 import os
-import pickle
 import random
 import re
 import shlex
@@ -40,7 +40,6 @@ import tempfile
 import threading
 import time
 import traceback
-import uuid
 import warnings
 import zipfile
 from collections import deque
@@ -49,7 +48,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import filelock
 import gymnasium as gym
@@ -81,7 +80,7 @@ class Args:
     norm_adv: bool = True  # Standardise the advantages in each minibatch.
     clip_vloss: bool = False  # Clip the value's change as the ratio is clipped.
     recompute_adv: bool = True  # Recompute the advantages with the latest critic before each epoch.
-    num_envs: Count = 32  # Copies of the task, stepped together.
+    num_envs: Size = 32  # Copies of the task, stepped together.
     num_steps: Count | None = None  # Steps per env per update; left out, 2048 / num-envs.
     num_minibatches: Count = 8  # Gradient steps per epoch.
     update_epochs: Count = 10  # Passes over each rollout.
@@ -89,13 +88,13 @@ class Args:
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
     max_grad_norm: NonNegative = 0.5  # Scale gradients down to this norm; 0 turns it off.
 
-    hidden_sizes: tuple[Count, ...] = (64, 64)  # Widths of the hidden layers.
+    hidden_sizes: tuple[Size, ...] = (64, 64)  # Widths of the hidden layers.
     shared_trunk: bool = False  # Policy and value share their hidden layers.
-    log_std_init: LogStd = -0.7  # The policy's log standard deviation at the start.
+    log_std_init: Annotated[float, -20, 20] = -0.7  # The policy's log standard deviation at the start.
     scale_actions: bool = True  # Map the policy's [-1, 1] onto the task's bounds, where they are finite.
     norm_obs: bool = True  # Standardise observations with running statistics.
     norm_reward: bool = True  # Divide rewards by the running spread of the discounted return.
-    obs_history: Count = 1  # Observe this many last observations, and the actions between them.
+    obs_history: Size = 1  # Observe this many last observations, and the actions between them.
 
     env_id: str = "HalfCheetah-v5"  # A task with Box actions; module:Name-v0 imports the module first.
     env_kwargs: JsonObject = field(default_factory=dict)  # Arguments for the task's constructor.
@@ -116,8 +115,8 @@ class Args:
     track: bool = False  # Mirror the curves to Weights & Biases.
     wandb_project_name: str = "onefile-rl"  # The Weights & Biases project.
     wandb_entity: str | None = None  # The Weights & Biases team.
-    threads: Cores = 1  # Torch threads.
-    num_workers: Cores = 1  # Threads that step the envs; changes the speed, never the result.
+    threads: Size = 1  # Torch threads.
+    num_workers: Size = 1  # Threads that step the envs; changes the speed, never the result.
     compile: bool = False  # Pass the loss through torch.compile.
     cuda: bool = True  # Use a GPU if there is one.
     torch_deterministic: bool = True  # Ask cuDNN for repeatable kernels.
@@ -326,8 +325,8 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
 
 def total_loss(
     agent: Agent, batch: Batch, old_log_std: Tensor, kl_coef: Tensor, args: Args
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Policy loss + vf_coef × value loss - ent_coef × entropy on one minibatch, and the parts worth logging."""
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Policy loss + vf_coef × value loss - ent_coef × entropy.  -> the loss, log ratios [B], the parts worth logging"""
     means, values = agent.mean_and_value(batch.obs)
     log_probs = gaussian_log_prob(batch.actions, means, agent.log_std)
     advantages = batch.advantages
@@ -335,7 +334,7 @@ def total_loss(
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
     epsilon = args.clip_coef if args.objective == "clip" else math.inf  # An infinite range leaves ratio × advantage.
-    policy_loss, ratio, _ = compute_ppo_loss(log_probs, batch.old_log_probs, advantages, epsilon)
+    policy_loss, _, _ = compute_ppo_loss(log_probs, batch.old_log_probs, advantages, epsilon)
     if args.objective in ("adaptive-kl", "fixed-kl"):
         policy_loss = policy_loss + kl_coef * gaussian_kl(batch.old_means, old_log_std, means, agent.log_std).mean()
     value_clip = args.clip_coef if args.clip_vloss else None
@@ -343,7 +342,8 @@ def total_loss(
     entropy = gaussian_entropy(agent.log_std)
 
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
-    return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "ratio": ratio}
+    log_ratio = log_probs.detach() - batch.old_log_probs
+    return loss, log_ratio, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
 
 def update(state: TrainState, rollout: Rollout, args: Args) -> dict[str, Tensor | float]:
@@ -355,16 +355,16 @@ def update(state: TrainState, rollout: Rollout, args: Args) -> dict[str, Tensor 
         old_log_probs = gaussian_log_prob(actions, old_means, old_log_std)
     kl_coef = obs.new_tensor(state.kl_coef)  # A float would make torch.compile start again whenever it changed.
 
-    ratios = []
+    log_ratios = []
     for epoch in range(args.update_epochs):
         if epoch == 0 or args.recompute_adv:
             advantages, targets = estimate_advantages(agent, rollout, args)
         batch = Batch(obs, actions, old_means, old_log_probs, old_values, advantages, targets)
         for minibatch in batch.shuffle_and_split(args.num_minibatches):
-            loss, parts = compiled(total_loss, args)(agent, minibatch, old_log_std, kl_coef, args)
+            loss, log_ratio, parts = compiled(total_loss, args)(agent, minibatch, old_log_std, kl_coef, args)
             descend(state.optimizer, loss, args.max_grad_norm)
-            ratios.append(parts.pop("ratio").detach())
-        approx_kl = (ratios[-1] - 1 - ratios[-1].log()).mean()  # http://joschu.net/blog/kl-approx.html
+            log_ratios.append(log_ratio)
+        approx_kl = (log_ratio.expm1() - log_ratio).mean()  # http://joschu.net/blog/kl-approx.html
         if args.target_kl is not None and approx_kl > args.target_kl:
             break
 
@@ -376,8 +376,8 @@ def update(state: TrainState, rollout: Rollout, args: Args) -> dict[str, Tensor 
         "kl": kl,
         "kl_coef": kl_coef,
         "approx_kl": approx_kl,
-        "old_approx_kl": -ratios[-1].log().mean(),
-        "clipfrac": ((torch.cat(ratios) - 1).abs() > args.clip_coef).float().mean(),
+        "old_approx_kl": -log_ratio.mean(),
+        "clipfrac": (torch.cat(log_ratios).expm1().abs() > args.clip_coef).float().mean(),
         "explained_variance": 1 - (targets - old_values).var() / (targets.var() + 1e-8),
     }
 
@@ -396,6 +396,8 @@ class TrainState:
 
     @classmethod
     def create(cls, args: Args, envs: Envs) -> TrainState:
+        rollout_bytes = args.batch_size * (envs.spaces.obs_dim + envs.spaces.action_dim) * 4
+        require_memory(4 * rollout_bytes, "a rollout and its copies", "lower --num-steps or --num-envs")
         agent = Agent(args, envs.spaces).to(envs.device)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
         return cls(envs, agent, optimizer, args.kl_coef)
@@ -404,8 +406,8 @@ class TrainState:
 def train(args: Args) -> Path:
     """Train until the budget is spent, and return the run's folder."""
     with Run(args) as run:
-        args = run.args  # With --resume, these are the saved flags.
-        state = TrainState.create(args, run.envs)
+        args, envs = run.args, run.envs  # With --resume, these are the saved flags.
+        state = TrainState.create(args, envs)
         budget = math.ceil(args.total_timesteps / args.batch_size) * args.batch_size
         sizes = (
             f"rollouts of {args.num_envs} envs x {args.num_steps} steps, "
@@ -414,10 +416,10 @@ def train(args: Args) -> Path:
         )
         run.start(state, budget, sizes)
 
-        while state.envs.global_step < budget:
-            learning_rate = args.learning_rate * (1 - state.envs.global_step / budget if args.anneal_lr else 1)
+        while envs.global_step < budget:
+            learning_rate = args.learning_rate * (1 - envs.global_step / budget if args.anneal_lr else 1)
             state.optimizer.param_groups[0]["lr"] = learning_rate
-            rollout = collect(state.agent, state.envs, args)
+            rollout = collect(state.agent, envs, args)
             losses = update(state, rollout, args)
             run.log({"charts/learning_rate": learning_rate} | {f"losses/{name}": x for name, x in losses.items()})
             run.tick(state)  # Evaluates and checkpoints when they are due, and stops here after Ctrl-C.
@@ -440,13 +442,12 @@ class UserError(ValueError):
 
 Count = Annotated[int, 1, 10**12]  # The two numbers are the lowest and highest values allowed.
 Whole = Annotated[int, 0, 10**12]
-Cores = Annotated[int, 1, 1024]
+Size = Annotated[int, 1, 4096]
 Seed = Annotated[int, 0, 2**32 - 1]
 Fraction = Annotated[float, 0, 1]
 NonNegative = Annotated[float, 0, 1e30]
 Positive = Annotated[float, 1e-30, 1e30]
 Real = Annotated[float, -1e30, 1e30]
-LogStd = Annotated[float, -20, 20]
 JsonObject = dict[str, Any]
 
 # These leave what is learned as it is, so a resumed run may change them.
@@ -486,6 +487,8 @@ def settle_flags(args: Args, preset: dict[str, Any]) -> None:
         setattr(args, name, checked(name, getattr(args, name), hint))
     if args.resume and args.evaluate:
         raise UserError("give --resume or --evaluate, not both")
+    if args.resume and args.run_dir and args.run_dir.resolve() != args.resume.resolve():
+        raise UserError("--run-dir contradicts --resume, which continues in its own folder: leave it out")
     if (args.best or args.sampled) and not args.evaluate:
         raise UserError("--best and --sampled go with --evaluate DIR")
 
@@ -497,7 +500,8 @@ def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
         raise UserError(f"{folder} has flags unknown here ({', '.join(map(flag, unknown))}): use the fork that made it")
     saved, given = Args(**flags), {name: getattr(args, name) for name in sorted(vars(args)["given"])}
     for name, value in given.items():
-        if name not in changeable and value != getattr(saved, name):
+        shortens = name == "total_timesteps" and value < saved.total_timesteps
+        if shortens or (name not in OPERATING_FLAGS | changeable and value != getattr(saved, name)):
             raise UserError(f"{flag(name)} {value} contradicts the saved run's {getattr(saved, name)}: leave it out")
     return Args(**flags | given)
 
@@ -512,16 +516,14 @@ def parse_args(argv: list[str]) -> Args:
                 return value
         raise ValueError(f"""expected a JSON object such as '{{"xml_file": "./robot.xml"}}', not {word}""")
 
-    registry = tyro.constructors.ConstructorRegistry()
+    def spec(kind: type, label: str, parse: Callable[[str], Any]) -> Any:
+        return tyro.constructors.PrimitiveConstructorSpec(
+            1, label, lambda words: parse(words[0]), lambda x: isinstance(x, kind), lambda x: [json.dumps(x)]
+        )
 
-    @registry.primitive_rule
-    def _(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec[Any] | None:
-        for hint, kind, label, parse in (int, int, "INT", number), (JsonObject, dict, "JSON", json_object):
-            if info.type == hint:
-                return tyro.constructors.PrimitiveConstructorSpec(
-                    1, label, lambda words: parse(words[0]), lambda x: isinstance(x, kind), lambda x: [json.dumps(x)]
-                )
-        return None
+    specs = {int: spec(int, "INT", number), JsonObject: spec(dict, "JSON", json_object)}
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda info: specs.get(info.type))
 
     class Unchecked(Args):  # Flags can be judged only once the preset is in.
         __doc__ = Args.__doc__
@@ -549,8 +551,8 @@ class RunningMoments(nn.Module):
     def add(self, rows: Tensor) -> None:
         count, mean, var = self.count.add_(len(rows)), self.mean, self.var
         deviations = rows - mean
-        mean += deviations.sum(0) / count
-        var += (deviations * (rows - mean) - var).sum(0) / count
+        mean.addcdiv_(deviations.sum(0), count)
+        var.addcdiv_((deviations * (rows - mean) - var).sum(0), count)
 
     def standardize(self, x: Tensor) -> Tensor:
         return (x * (self.var + 1e-8).rsqrt().float()).clamp(-10, 10)
@@ -682,9 +684,7 @@ def require_memory(size: int, what: str, advice: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # A container may have less than its machine.
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     if size > limit:
-        raise UserError(
-            f"{what} would take {size / 1e9:.1f} GB, and there are {limit / 1e9:.1f} GB of memory: {advice}"
-        )
+        raise UserError(f"{what} would take {size / 1e9:.1f} GB of memory, and there are {limit / 1e9:.1f}: {advice}")
 
 
 DIVERGED = "training diverged; try a lower learning rate, or --max-grad-norm"
@@ -757,7 +757,8 @@ class Envs:
     def step(self, actions: Tensor) -> tuple[Tensor, ...]:
         """Returns next_obs, rewards, terminated, truncated, all from before any reset. Act on `self.obs` next."""
         self.global_step += len(self.envs)
-        rows, results = actions.cpu().numpy().copy(), [None] * len(self.envs)
+        rows = actions.cpu().numpy().copy()
+        results: list[Any] = [None] * len(self.envs)
         require_finite(self.global_step, {"the policy's action": rows}, DIVERGED)
         waiting = iter(range(len(self.envs)))
 
@@ -788,8 +789,9 @@ class Envs:
         self.global_step, exact = state["global_step"], True
         for env, (episode, actions, length, total_reward, obs) in zip(self.envs, state["episodes"], strict=True):
             env.reset(episode)
-            for action in itertools.takewhile(lambda _, env=env: not env.ended, actions.copy()):
-                env.step(action)
+            for action in actions.copy():
+                if not env.ended:
+                    env.step(action)
             if env.ended or (env.length, env.total_reward) != (length, total_reward) or (env.obs != obs).any():
                 env.reset(episode + 1)
                 exact = False
@@ -811,7 +813,7 @@ def pack(value: Any) -> Any:
     if hasattr(value, "state_dict"):
         return pack(value.state_dict())
     if isinstance(value, np.ndarray):
-        return {"__array__": torch.from_numpy(value)}
+        return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.random.Generator | torch.Generator):
@@ -841,11 +843,14 @@ def unpack(saved: Any, live: Any = None) -> Any:
         items = map(unpack, saved, itertools.chain(live or (), itertools.repeat(None)))
         return deque(items, live.maxlen) if isinstance(live, deque) else getattr(live, "_make", type(saved))(items)
     elif isinstance(saved, dict) and "__array__" in saved:
-        return saved["__array__"].numpy()
-    elif isinstance(saved, dict):
+        return saved["__array__"].numpy() if live is None else saved["__array__"].numpy().copy()
+    elif isinstance(saved, dict) and isinstance(live, dict | None):
         live = {} if live is None else live
-        members = live if isinstance(live, dict) else vars(live)
-        members.update({key: unpack(item, members.get(key)) for key, item in saved.items()})
+        entries = {key: unpack(item, live.get(key)) for key, item in saved.items()}
+        live.clear()
+        live.update(entries)
+    elif isinstance(saved, dict):
+        vars(live).update({name: unpack(item, getattr(live, name, None)) for name, item in saved.items()})
     else:
         return saved
     return live
@@ -878,10 +883,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 def write_run_file(path: Path, content: dict[str, Any]) -> None:
     """Write beside the file and then swap, so that a kill or a full disk leaves the old one good."""
-    content, partial = (
-        {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM} | content,
-        path.with_suffix(".partial"),
-    )
+    content = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM} | content
+    partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
             if path.suffix == ".json":
@@ -907,7 +910,8 @@ def read_run_file(path: Path) -> dict[str, Any]:
                 if archive.testzip():  # torch.load would not notice.
                     raise ValueError("wrong checksum")
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        newer, algorithm = content["format_version"] > FORMAT_VERSION, content["algorithm"]
+        newer = content["format_version"] > FORMAT_VERSION
+        algorithm = newer or content["algorithm"]
     except Exception as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}): restore it from a copy, or start anew") from error
     if newer:
@@ -917,26 +921,36 @@ def read_run_file(path: Path) -> dict[str, Any]:
     return content
 
 
-def save_policy(path: Path, agent: Agent, spaces: Spaces, step: int) -> None:
-    """The probe lets `load_policy` notice a script whose network is not the one that was trained."""
-    normalize = agent.normalize
-    obs = (normalize.mean + normalize.var.sqrt() * torch.arange(4.0 * spaces.obs_dim).sin().view(4, -1)).float()
-    write_run_file(path, {"global_step": step, "spaces": spaces, "agent": agent, "probe": (obs, agent(obs))})
+def frozen(agent: Agent, step: int) -> Agent:
+    """A copy on the CPU, to evaluate or to save."""
+    agent = copy.deepcopy(agent).cpu().requires_grad_(False).eval()
+    require_finite(step, {f"the agent's {name}": value.numpy() for name, value in agent.named_parameters()}, DIVERGED)
+    return agent
+
+
+def record_policy(agent: Agent, spaces: Spaces, step: int) -> dict[str, Any]:
+    """The probe lets `rebuild_policy` notice a script whose network is not the one that was trained."""
+    wobble = torch.arange(4.0 * spaces.obs_dim).sin().view(4, -1)
+    obs = (agent.normalize.mean + agent.normalize.var.sqrt() * wobble).float()
+    return {"global_step": step, "spaces": spaces, "agent": agent, "probe": (obs, agent(obs))}
+
+
+def rebuild_policy(record: dict[str, Any], args: Args, folder: str | Path) -> Agent:
+    with torch.random.fork_rng(devices=[]):
+        agent = Agent(args, Spaces(*record["spaces"])).requires_grad_(False).eval()
+    with contextlib.suppress(RuntimeError):
+        agent.load_state_dict(record["agent"])
+        obs, actions = record["probe"]
+        if (agent(obs) - actions).abs().max() <= 1e-3 * actions.abs().max() + 1e-6:
+            return agent
+    raise UserError(f"the policy in {folder} does not fit this script's network: use the fork that made it")
 
 
 def load_policy(run_dir: str | Path, best: bool = False) -> Agent:
     """A module from raw, flattened observations [B, obs_dim] to deterministic actions in the task's units."""
-    flags = read_run_file(Path(run_dir) / "config.json")["args"]
-    saved = read_run_file(Path(run_dir) / ("best_policy.pt" if best else "policy.pt"))
+    flags = read_run_file(Path(run_dir, "config.json"))["args"]
     args = Args(**{name: value for name, value in flags.items() if name in Args.__annotations__})
-    with torch.random.fork_rng(devices=[]):
-        agent = Agent(args, Spaces(*saved["spaces"])).requires_grad_(False).eval()
-    with contextlib.suppress(RuntimeError):
-        agent.load_state_dict(saved["agent"])
-        obs, actions = saved["probe"]
-        if ((agent(obs) - actions).abs() <= 1e-3 * agent.to_task_units.radius.view_as(actions[0])).all():
-            return agent
-    raise UserError(f"the policy in {run_dir} does not fit this script's network: use the fork that made it")
+    return rebuild_policy(read_run_file(Path(run_dir, "best_policy.pt" if best else "policy.pt")), args, run_dir)
 
 
 # -------- Evaluation and video --------
@@ -956,15 +970,12 @@ def play(agent: Agent, envs: list[Env], args: Args, step: int) -> Iterator[None]
 
 def evaluate(agent: Agent, args: Args, step: int) -> dict[str, float]:
     """Score a policy on envs and random streams of its own. Every call plays from the same starts."""
-    returns, successes, capped = [], [], 0
+    returns, successes, capped = list[float](), [], 0
     with seeded(args.seed ^ 0x5EED5EED), contextlib.ExitStack() as stack:
         envs = [Env(args, stream=0) for _ in range(min(args.eval_episodes, 32))]
         for env in envs:
             stack.callback(env.env.close)
-        if (envs[0].spaces.obs_dim, envs[0].spaces.action_shape) != (
-            len(agent.normalize.mean),
-            agent.to_task_units.shape,
-        ):
+        if envs[0].spaces[:2] != (len(agent.normalize.mean), agent.to_task_units.shape):
             raise UserError(f"the spaces of {args.env_id} do not fit the policy: check --env-id and --env-kwargs")
         while group := envs[: args.eval_episodes - len(returns)]:
             for episode, env in enumerate(group, start=len(returns)):
@@ -975,9 +986,7 @@ def evaluate(agent: Agent, args: Args, step: int) -> dict[str, float]:
             successes += [env.info.get("is_success") for env in group]
             capped += sum(not env.ended for env in group)
     if capped:
-        tqdm.write(
-            f"warning: {capped} evaluation episodes were stopped at the cap of {EVAL_STEP_CAP} steps", sys.stderr
-        )
+        tqdm.write(f"warning: evaluation stopped {capped} episodes at its cap of {EVAL_STEP_CAP} steps", sys.stderr)
     scores = {"eval_return": float(np.mean(returns)), "eval_return_std": float(np.std(returns))}
     if any(success is not None for success in successes):
         scores["success_rate"] = float(np.mean(list(map(bool, successes))))
@@ -1035,7 +1044,7 @@ def film(agent: Agent, args: Args, folder: Path, step: int) -> Path:
 
 def evaluate_saved(folder: Path, args: Args) -> None:
     free = {"best", "sampled", "eval_episodes", "seed", "env_id", "env_kwargs"}
-    filming, args = args.capture_video, saved_args(folder, args, OPERATING_FLAGS | free)
+    filming, args = args.capture_video, saved_args(folder, args, free)
     torch.set_num_threads(args.threads)
     if filming:
         choose_renderer()
@@ -1058,11 +1067,38 @@ class Progress:
     csv_bytes: int = 0
     best_return: float = -math.inf
     last_returns: deque[float] = field(default_factory=lambda: deque(maxlen=100))
-    wandb_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    scores: dict[str, float] = field(default_factory=dict)
+    wandb_id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    def train_return(self) -> float | None:
+        return float(np.mean(self.last_returns)) if self.last_returns else None
 
 
-class AlreadyFinished(Exception):
-    pass
+def new_folder(args: Args) -> Path:
+    name = "__".join(re.sub(r"[^A-Za-z0-9_.-]", "-", part)[:80] for part in (args.env_id, args.exp_name))
+    second = int(time.time())
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("runs", f"{name}__{args.seed}__{second}")).mkdir(parents=True)
+            return folder
+        second += 1
+
+
+@contextlib.contextmanager
+def claim_folder(args: Args) -> Iterator[Path]:
+    """The run's folder, locked against other writers. The system lifts the lock however the process ends."""
+    try:
+        folder = args.resume or args.run_dir or new_folder(args)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UserError(f"another process is writing the run in {folder}: stop it or wait for it") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {error.filename} ({error.strerror}): choose another --run-dir") from error
+    with lock:
+        if not args.resume and any((folder / name).exists() for name in ("config.json", "summary.json")):
+            raise UserError(f"{folder} already holds a run: continue it with --resume, or choose another --run-dir")
+        yield folder
 
 
 class Run(contextlib.ExitStack):
@@ -1072,78 +1108,44 @@ class Run(contextlib.ExitStack):
         super().__init__()
         if args.evaluate:
             raise UserError("train() does not evaluate: use --evaluate on the command line, or load_policy()")
-        self.args, self.progress, self.stop_signal = args, Progress(), 0
+        self.args = saved_args(args.resume, args, {"total_timesteps"}) if args.resume else args
+        self.progress, self.stop_signal = Progress(), 0
         self.wandb: Any = None
         self.filming: subprocess.Popen[bytes] | None = None
-        if args.resume:
-            if args.run_dir and args.run_dir.resolve() != args.resume.resolve():
-                raise UserError("--run-dir contradicts --resume, which continues in its own folder: leave it out")
-            self.args = saved_args(args.resume, args, OPERATING_FLAGS | {"total_timesteps"})
-            if self.args.total_timesteps < (
-                budget := read_run_file(args.resume / "config.json")["args"]["total_timesteps"]
-            ):
-                raise UserError(
-                    f"--total-timesteps can only extend the run's budget of {budget}: raise it or leave it out"
-                )
 
     def __enter__(self) -> Run:
+        if self.args.track and not importlib.util.find_spec("wandb"):
+            raise UserError("--track needs Weights & Biases: pip install wandb")
+        if self.args.capture_video:
+            choose_renderer()
+            with camera(self.args):  # Better to learn now that filming fails.
+                pass
+        torch.set_num_threads(self.args.threads)
+        torch.backends.cudnn.deterministic = self.args.torch_deterministic
+        torch.empty(30 << 20, dtype=torch.uint8)  # Once glibc has freed a large block, it stops trimming its heap.
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded(self.args.seed))
-            torch.set_num_threads(self.args.threads)
-            torch.backends.cudnn.deterministic = self.args.torch_deterministic
             torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which a CPU handles very slowly.
             stack.callback(torch.set_flush_denormal, False)
-            torch.empty(30 << 20, dtype=torch.uint8)  # Freeing one large block stops glibc from trimming its heap.
-            if self.args.track and not importlib.util.find_spec("wandb"):
-                raise UserError("--track needs Weights & Biases: pip install wandb")
-            if self.args.capture_video:
-                choose_renderer()
             self.envs = stack.enter_context(contextlib.closing(Envs(self.args)))
-            if self.args.capture_video:
-                with camera(self.args):
-                    pass
             self.push(stack.pop_all())
         return self
 
-    def claim_folder(self) -> Path:
-        args = self.args
-        folder = args.resume or args.run_dir
-        if folder is None:
-            name = "__".join(re.sub(r"[^\w.-]", "-", part, flags=re.A)[:80] for part in (args.env_id, args.exp_name))
-            for second in itertools.count(int(time.time())):
-                with contextlib.suppress(FileExistsError):
-                    (folder := Path("runs", f"{name}__{args.seed}__{second}")).mkdir(parents=True)
-                    break
-        assert folder is not None
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise UserError(f"another process is writing the run in {folder}: stop it or wait for it") from None
-        if not args.resume and (folder / "config.json").exists():
-            raise UserError(f"{folder} already holds a run: continue it with --resume, or choose another --run-dir")
-        return folder
-
     def start(self, state: TrainState, budget: int, sizes: str) -> None:
         """Open the folder and, with --resume, restore `state` from it."""
-        args, self.dir, self.budget = self.args, self.claim_folder(), budget
+        args, self.budget = self.args, budget
+        summary = args.resume and args.resume / "summary.json"
+        if summary and summary.exists() and (step := read_run_file(summary)["global_step"]) >= budget:
+            self.dir, self.envs.global_step = summary.parent, step
+            print(f"{self.dir} is already finished, at {step} steps. A larger --total-timesteps extends it.")
+            return
+        self.dir = self.enter_context(claim_folder(args))
         if threading.current_thread() is threading.main_thread():
             for number in signal.SIGINT, signal.SIGTERM:
                 self.callback(signal.signal, number, signal.signal(number, self.on_signal))
         if args.resume:
-            saved = read_run_file(self.dir / "checkpoint.pt")
-            try:
-                unpack(saved["state"], state)
-            except (RuntimeError, ValueError) as error:
-                raise UserError(
-                    f"{self.dir} does not fit this script or env: use the ones that made it ({error})"
-                ) from error
-            unpack(saved["progress"], self.progress)
-            set_random_state(unpack(saved["random"]))
+            self.restore(state)
         self.last_tick = step = self.envs.global_step
-        if step >= budget:
-            print(f"{self.dir} is already finished, at {step} steps. A larger --total-timesteps extends it.")
-            return
 
         # Whatever was logged after the checkpoint is about to happen again.
         (self.dir / "summary.json").unlink(missing_ok=True)
@@ -1152,15 +1154,14 @@ class Run(contextlib.ExitStack):
         if self.csv.seek(0, os.SEEK_END) == 0:
             self.csv.write(b"global_step,return,length,seconds\n")
         self.writer = self.enter_context(SummaryWriter(self.dir.resolve(), purge_step=step + 1, flush_secs=10))
-        self.began, self.last_line = time.monotonic() - self.progress.seconds, time.monotonic()
-        flags = asdict(args) | {"run_dir": None, "resume": None}
+        script, flags = Path(__file__), asdict(args) | {"run_dir": None, "resume": None}
         if not args.resume:
             self.writer.add_text("hyperparameters", "\n".join(f"    {name}: {value}" for name, value in flags.items()))
-            (self.dir / Path(__file__).name).write_bytes(Path(__file__).read_bytes())
+            (self.dir / script.name).write_bytes(script.read_bytes())
             self.checkpoint(state)
-        versions = {name: version(name) for name in ("torch", "gymnasium", "mujoco", "numpy")}
         # Last, because this file is what marks a folder as a run.
-        write_run_file(self.dir / "config.json", {"script": Path(__file__).name, "args": flags, "versions": versions})
+        versions = {name: version(name) for name in ("torch", "gymnasium", "mujoco", "numpy")}
+        write_run_file(self.dir / "config.json", {"script": script.name, "args": flags, "versions": versions})
         if args.track:
             self.start_wandb(flags)
 
@@ -1168,6 +1169,9 @@ class Run(contextlib.ExitStack):
         print(f"folder: {self.dir}{f', resumed at step {step}' * bool(args.resume)}")
         print(f"curves: tensorboard --logdir {shlex.quote(str(self.dir))}", flush=True)
         self.bar = self.enter_context(tqdm(total=budget, initial=step, unit="step", unit_scale=True, disable=None))
+        self.began, self.last_line = time.monotonic() - self.progress.seconds, time.monotonic()
+        if step >= budget:  # It was killed between its last checkpoint and its summary.
+            self.finish(state)
 
     def start_wandb(self, flags: dict[str, Any]) -> None:
         import wandb
@@ -1180,7 +1184,7 @@ class Run(contextlib.ExitStack):
                 dir=self.dir, config=flags, id=self.progress.wandb_id, resume="allow" if self.args.resume else None,
             ))  # fmt: skip
         except wandb.Error as error:
-            raise UserError(f"--track: {error}. Run `wandb login`, or set WANDB_MODE=offline") from error
+            raise UserError(f"--track: {error}. Run `wandb login` or set WANDB_MODE=offline, then resume") from error
         self.wandb.define_metric("*", step_metric="global_step")
 
     def on_signal(self, number: int, _frame: object) -> None:
@@ -1206,96 +1210,101 @@ class Run(contextlib.ExitStack):
         return self.crossed(every) or self.envs.global_step >= self.budget
 
     def tick(self, state: TrainState) -> None:
-        """Call this wherever `state` is whole: it is all that a resumed run will have."""
-        args, progress, step = self.args, self.progress, self.envs.global_step
-        progress.seconds, finished, stop = time.monotonic() - self.began, step >= self.budget, self.stop_signal
+        """Call this only where `state` is whole: it is all that a resumed run will have."""
+        step, self.progress.seconds = self.envs.global_step, time.monotonic() - self.began
         for episode_step, total_reward, length in self.envs.finished:
-            self.csv.write(f"{episode_step},{total_reward},{length},{progress.seconds:.3f}\n".encode())
+            self.csv.write(f"{episode_step},{total_reward},{length},{self.progress.seconds:.3f}\n".encode())
             self.log({"charts/episodic_return": total_reward, "charts/episodic_length": length}, episode_step)
-            progress.last_returns.append(total_reward)
+            self.progress.last_returns.append(total_reward)
         self.envs.finished.clear()
         self.csv.flush()
         if self.due(1000):
             self.show_progress()
-        if self.due(args.eval_every):
-            self.evaluate(state, finished)
-        if stop or self.due(args.checkpoint_every):
+        if self.due(self.args.eval_every):
+            self.evaluate(state)
+        if (stop := self.stop_signal) or self.due(self.args.checkpoint_every):
             self.checkpoint(state)
         self.last_tick = step
-        if stop and not finished:
+        if step >= self.budget:
+            self.finish(state)
+        elif stop:
             self.bar.close()
-            program = [sys.executable, __file__] if __name__ == "__main__" else [sys.executable, __file__]
-            print(f"Saved at step {step}. Resume with:\n{shlex.join([*program, '--resume', str(self.dir)])}")
+            command = shlex.join([sys.executable, __file__, "--resume", str(self.dir)])
+            print(f"Saved at step {step}. Resume with:\n{command}")
             raise SystemExit(128 + stop)
-
-    @property
-    def train_return(self) -> float | None:
-        return float(np.mean(self.progress.last_returns)) if self.progress.last_returns else None
 
     def show_progress(self) -> None:
         step, rate = self.envs.global_step, self.envs.global_step / max(self.progress.seconds, 1e-3)
         self.log({"charts/SPS": rate})
-        recent = "no episode yet" if self.train_return is None else f"return {self.train_return:.1f}"
+        recent = f"return {self.progress.train_return():.1f}" if self.progress.last_returns else "no episode yet"
         self.bar.set_postfix_str(recent, refresh=False)
         self.bar.update(step - self.bar.n)
         if self.bar.disable and (time.monotonic() - self.last_line > 10 or step >= self.budget):
             self.last_line, left = time.monotonic(), tqdm.format_interval((self.budget - step) / rate)
             print(f"step {step}/{self.budget}, {recent}, {rate:.0f} steps/s, {left} left", flush=True)
 
-    def frozen_agent(self, state: TrainState) -> Agent:
-        weights = {
-            f"the agent's {name}": value.detach().cpu().numpy() for name, value in state.agent.named_parameters()
-        }
-        require_finite(self.envs.global_step, weights, DIVERGED)
-        return copy.deepcopy(state.agent).cpu().requires_grad_(False).eval()
-
-    def evaluate(self, state: TrainState, final: bool) -> None:
-        args, step, agent = self.args, self.envs.global_step, self.frozen_agent(state)
-        scores = evaluate(agent, args, step)
-        self.log({"eval/episodic_return": scores["eval_return"]})
-        if "success_rate" in scores:
-            self.log({"eval/success_rate": scores["success_rate"]})
-        if scores["eval_return"] > self.progress.best_return:
-            self.progress.best_return = scores["eval_return"]
-            save_policy(self.dir / "best_policy.pt", agent, self.envs.spaces, step)
-        if final:
-            summary = {"global_step": step, "seconds": self.progress.seconds, "train_return": self.train_return}
-            write_run_file(self.dir / "summary.json", summary | scores)
-            self.bar.close()
-            print(describe(scores, args), flush=True)
-        if args.capture_video and final:
-            if self.filming:
-                self.filming.wait()
-            print(f"video: {film(agent, args, self.dir, step)}")
-        elif args.capture_video and not (self.filming and self.filming.poll() is None):
+    def evaluate(self, state: TrainState) -> None:
+        step, progress, agent = self.envs.global_step, self.progress, frozen(state.agent, self.envs.global_step)
+        progress.scores = evaluate(agent, self.args, step)
+        tags = {"eval_return": "eval/episodic_return", "success_rate": "eval/success_rate"}
+        self.log({tag: progress.scores[name] for name, tag in tags.items() if name in progress.scores})
+        if progress.scores["eval_return"] > progress.best_return:
+            progress.best_return = progress.scores["eval_return"]
+            write_run_file(self.dir / "best_policy.pt", record_policy(agent, self.envs.spaces, step))
+        if self.args.capture_video and step < self.budget and not (self.filming and self.filming.poll() is None):
             # Another process films, so that training neither waits nor changes.
-            save_policy(self.dir / "policy.pt", agent, self.envs.spaces, step)
+            write_run_file(self.dir / "policy.pt", record_policy(agent, self.envs.spaces, step))
             command = [sys.executable, __file__, f"--evaluate={self.dir}", "--capture-video", "--eval-episodes=1"]
             self.filming = self.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, process_group=0))
             self.callback(self.filming.terminate)
 
     def checkpoint(self, state: TrainState) -> None:
-        save_policy(self.dir / "policy.pt", self.frozen_agent(state), self.envs.spaces, self.envs.global_step)
+        step = self.envs.global_step
+        policy = record_policy(frozen(state.agent, step), self.envs.spaces, step)
         self.writer.flush()
         self.csv.flush()
         self.progress.csv_bytes = self.csv.tell()
-        content = {"state": state, "progress": self.progress, "random": random_state()}
+        content = {"state": state, "policy": policy, "progress": self.progress, "rng": random_state()}
+        write_run_file(self.dir / "policy.pt", policy)
         write_run_file(self.dir / "checkpoint.pt", content)
+
+    def restore(self, state: TrainState) -> None:
+        saved = read_run_file(self.dir / "checkpoint.pt")
+        rebuild_policy(saved["policy"], self.args, self.dir)  # Refuses a script with another network than the run's.
+        if saved["policy"]["spaces"] != self.envs.spaces:
+            raise UserError(f"the spaces of {self.args.env_id} have changed since this run: put them back to resume")
+        unpack(saved["state"], state)
+        unpack(saved["progress"], self.progress)
+        set_random_state(unpack(saved["rng"]))
+
+    def finish(self, state: TrainState) -> None:
+        step, progress = self.envs.global_step, self.progress
+        summary = {"global_step": step, "seconds": progress.seconds, "train_return": progress.train_return()}
+        write_run_file(self.dir / "summary.json", summary | progress.scores)
+        self.bar.close()
+        print(describe(progress.scores, self.args), flush=True)
+        if self.args.capture_video and not self.stop_signal:
+            if self.filming:
+                self.filming.wait()
+            print(f"video: {film(frozen(state.agent, step), self.args, self.dir, step)}")
 
 
 def main() -> None:
     try:
         args = parse_args(sys.argv[1:])
-        with tempfile.TemporaryDirectory() as cache:  # Torch would leave its compiler's cache behind.
-            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
+        with tempfile.TemporaryDirectory() if args.compile else contextlib.nullcontext(tempfile.gettempdir()) as cache:
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # Or torch leaves a folder behind, even unused.
             if args.evaluate:
                 evaluate_saved(args.evaluate, args)
             else:
                 train(args)
-    except (UserError, OSError) as error:
-        if isinstance(error, OSError) and not error.errno:
-            raise
+    except UserError as error:
+        sys.unraisablehook = lambda _: None  # A half-built renderer would add a traceback as it is collected.
         sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"error: {error.strerror}. The last checkpoint is good: free some space, then --resume")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

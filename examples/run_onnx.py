@@ -1,0 +1,39 @@
+"""Play an exported policy with onnxruntime and no torch, from the same starts as --evaluate.
+
+onefile-rl export runs/<folder>
+python examples/run_onnx.py runs/<folder>
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+
+
+def play(session: onnxruntime.InferenceSession, env: gym.Env[Any, Any], seed: int, history: int) -> float:
+    first, no_action = env.reset(seed=seed)[0], np.zeros(gym.spaces.flatdim(env.action_space))
+    parts, total = [first, no_action] * (history - 1) + [first], 0.0  # obs, action, ..., obs
+    for _ in range(env.spec and env.spec.max_episode_steps or 10_000):
+        action = session.run(["action"], {"obs": np.concatenate(parts, dtype=np.float32)[None]})[0][0]
+        obs, reward, terminated, truncated, _ = env.step(action)
+        parts, total = [*parts, action.ravel(), obs][2:], total + float(reward)
+        if terminated or truncated:
+            break
+    return total
+
+
+def main(folder: Path) -> None:
+    flags = json.loads((folder / "config.json").read_text())["args"]
+    session = onnxruntime.InferenceSession(folder / "policy.onnx")
+    env = gym.wrappers.FlattenObservation(gym.make(flags["env_id"], **flags["env_kwargs"]))
+    seeds = [np.random.SeedSequence([flags["seed"], 0, n]).generate_state(1)[0] for n in range(flags["eval_episodes"])]
+    returns = [play(session, env, int(seed), flags["obs_history"]) for seed in seeds]
+    print(f"return {np.mean(returns):.2f} +/- {np.std(returns):.2f} over {len(returns)} episodes")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

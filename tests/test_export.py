@@ -1,0 +1,49 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, python, small, summary, train, words
+
+import ppo_continuous_action as ppo
+from onefile_rl import cli, export
+from onefile_rl.errors import UserError
+
+
+def test_onnx_scores_as_evaluation_does_without_torch(script):
+    folder = train(script, env_id="Hopper-v5", obs_history=2, total_timesteps=512, eval_episodes=10)
+    (folder / Path(script.__file__).name).write_text("raise SystemExit('the copy was run')")
+    assert cli.run(["export", str(folder)]) == 0
+    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    result = python("-c", code, ROOT / "examples/run_onnx.py", folder)
+    assert float(result.stdout.split()[1]) == pytest.approx(summary(folder)["eval_return"], abs=0.02), result.stderr
+
+
+def test_a_torch_program_takes_any_batch_and_keeps_the_tasks_units(script):
+    folder = train(script, env_kwargs={"shape": [2, 3], "low": 5, "high": 9, "offset": 1000})
+    cli.run(["export", str(folder), "--best", "--out", "deploy/policy.pt2"])
+    program = torch.export.load("deploy/policy.pt2").module()
+    for obs in 1000 + torch.randn(1, 1), 1000 + torch.randn(77, 1):
+        assert torch.equal(program(obs), script.load_policy(folder, best=True)(obs)) and program(obs).min() >= 5
+
+
+def test_a_fork_with_another_network_is_exported_by_that_fork():
+    Path("fork.py").write_text(Path(ppo.__file__).read_text().replace("nn.Tanh()", "nn.ELU()"))
+    assert python("fork.py", *words(small(ppo, env_id="Pendulum-v1", run_dir="run"))).returncode == 0
+    assert cli.run(["export", "run", "--format", "torch"]) == 0
+    os.remove("fork.py")
+    with pytest.raises(UserError, match="--script"):
+        cli.run(["export", "run", "--out", "again.pt2"])
+    cli.run(["export", "run", "--out", "again.pt2", "--script", "run/fork.py"])
+    assert Path("again.pt2").exists()
+
+
+def test_an_export_that_differs_is_not_written(monkeypatch):
+    shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", "run")
+    monkeypatch.setattr(export, "as_torch_file", lambda _: (b"", lambda obs: obs[:, :1]))
+    with pytest.raises(UserError, match="differs from load_policy"):
+        cli.run(["export", "run", "--format", "torch"])
+    with pytest.raises(UserError, match="must end in .onnx"):
+        cli.run(["export", "run", "--out", "run/policy.pt"])
+    assert not Path("run/policy.pt2").exists()

@@ -1,0 +1,223 @@
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from helpers import ROOT, curves, python, same, saved_state, small, summary, train
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributions import Normal, kl_divergence
+
+import ppo_continuous_action as ppo
+
+OLD = torch.tensor([-0.5, -0.5, -0.5, -0.5, -1, -1, -2, -2])
+CURRENT = torch.tensor([-0.5, -0.5, -0.5, -0.5, -0.5, -1.5, -1, -3])
+ADVANTAGES = torch.tensor([1.0, 1, -1, -1, 1, 1, -1, -1])
+LOSSES = {0: 0.26397, 0.1: 0.23897, 0.2: 0.21397, 0.5: 0.13897, math.inf: 0.10386}
+seeds = st.integers(0, 10**6)
+
+
+def fresh(**flags):
+    args = ppo.Args(**small(ppo, **flags))
+    torch.manual_seed(0)
+    return ppo.TrainState.create(args, ppo.Envs(args)), args
+
+
+@pytest.mark.parametrize("epsilon", LOSSES)
+def test_loss_of_the_worked_batch(epsilon):
+    loss, ratio, clipped = ppo.compute_ppo_loss(CURRENT, OLD, ADVANTAGES, epsilon)
+    assert loss.item() == pytest.approx(LOSSES[epsilon], abs=1e-5)
+    assert ratio[4:].tolist() == pytest.approx([1.64872, 0.60653, 2.71828, 0.36788], abs=1e-5)
+    assert clipped[6].item() == pytest.approx(min(1 + epsilon, math.e))
+
+
+def test_demo_prints_the_losses():
+    output = python(ROOT / "examples/ppo_loss_demo.py").stdout
+    assert all(f"loss {loss}" in output for loss in LOSSES.values())
+    assert "binds on samples [4, 7]" in output
+
+
+@given(seeds, st.floats(0.01, 0.9))
+def test_gradient_is_zero_exactly_where_the_clip_binds(seed, epsilon):
+    log_ratio, advantages = torch.tensor(np.random.default_rng(seed).normal(size=(2, 32)))
+    loss, ratio, _ = ppo.compute_ppo_loss(log_ratio.requires_grad_(), torch.zeros(32), advantages, epsilon)
+    (gradient,) = torch.autograd.grad(loss, log_ratio)
+    binds = torch.where(advantages > 0, ratio > 1 + epsilon, ratio < 1 - epsilon)
+    assert torch.equal(gradient == 0, binds)
+    assert torch.allclose(gradient[~binds], (-ratio * advantages / 32)[~binds])
+
+
+@given(seeds, st.integers(1, 12), st.floats(0, 1), st.floats(0, 1))
+def test_gae_equals_the_direct_sum(seed, steps, gamma, lam):
+    rng = np.random.default_rng(seed)
+    rewards, values, next_values = rng.normal(size=(3, steps, 3))
+    terminated, truncated = rng.random((2, steps, 3)) < 0.2
+    expected = np.zeros((steps, 3))
+    for t, env in np.ndindex(steps, 3):
+        for k in range(t, steps):
+            following = 0 if terminated[k, env] else next_values[k, env]
+            expected[t, env] += (gamma * lam) ** (k - t) * (rewards[k, env] + gamma * following - values[k, env])
+            if terminated[k, env] or truncated[k, env]:
+                break
+    tensors = map(torch.tensor, (rewards, values, next_values, terminated, truncated))
+    advantages, targets = ppo.compute_gae(*tensors, gamma, lam)
+    np.testing.assert_allclose(advantages, expected, atol=1e-5)
+    np.testing.assert_allclose(targets, expected + values, atol=1e-5)
+
+
+@given(seeds)
+def test_gaussian_formulas_match_torch(seed):
+    actions, old_mean, mean, (old_log_std, log_std, *_) = torch.tensor(
+        np.random.default_rng(seed).normal(size=(4, 5, 3))
+    )
+    old, new = Normal(old_mean, old_log_std.exp()), Normal(mean, log_std.exp())
+    assert torch.allclose(ppo.gaussian_log_prob(actions, mean, log_std), new.log_prob(actions).sum(1))
+    assert torch.allclose(ppo.gaussian_entropy(log_std), new.entropy().sum(1))
+    assert torch.allclose(ppo.gaussian_kl(old_mean, old_log_std, mean, log_std), kl_divergence(old, new).sum(1))
+
+
+def test_value_clipping_takes_the_worse_error():
+    values, old, targets = torch.tensor([1.0, -1]), torch.zeros(2), torch.ones(2)
+    assert ppo.compute_value_loss(values, old, targets, None) == pytest.approx(0.5 * (0 + 4) / 2)
+    assert ppo.compute_value_loss(values, old, targets, 0.2) == pytest.approx(0.5 * (0.64 + 4) / 2)
+
+
+@pytest.mark.parametrize(("kl", "expected"), [(0.0066, 1), (0.0067, 2), (0.0149, 2), (0.0151, 4)])
+def test_adaptive_rule(kl, expected):
+    assert ppo.adapt_kl_coef(2, kl, 0.01) == expected
+
+
+@pytest.mark.parametrize(("objective", "target", "expected"),
+    [("adaptive-kl", 1e3, [1, 0.5, 0.25, 0.125]), ("adaptive-kl", 1e-12, [1, 2, 4, 8]), ("fixed-kl", 1e3, [1] * 4)],
+)  # fmt: skip
+def test_the_coefficient_adapts_once_per_update(objective, target, expected):
+    folder = train(ppo, env_id="Pendulum-v1", objective=objective, kl_target=target)
+    assert [value for _, value in curves(folder)["losses/kl_coef"]] == expected
+
+
+def test_loss_terms_match_stable_baselines3():
+    peer = sb3.PPO("MlpPolicy", gym.make("Hopper-v5"), n_steps=64, batch_size=64, n_epochs=1, ent_coef=0.01, seed=0)
+    _, callback = peer._setup_learn(64)
+    peer.collect_rollouts(peer.env, callback, peer.rollout_buffer, 64)
+    state, args = fresh(env_id="Hopper-v5", hidden_sizes=(64, 64), ent_coef=0.01, vf_coef=1.0)  # Theirs has no ½.
+    policy, agent = peer.policy, state.agent
+    theirs = [*policy.mlp_extractor.policy_net.parameters(), *policy.action_net.parameters(),
+              *policy.mlp_extractor.value_net.parameters(), *policy.value_net.parameters(), policy.log_std]  # fmt: skip
+    for our, their in zip([*agent.actor.parameters(), *agent.critic.parameters(), agent.log_std], theirs, strict=True):
+        our.data.copy_(their.data.add_(0.05 * torch.randn_like(their)))
+    data = next(peer.rollout_buffer.get())
+    batch = ppo.Batch(data.observations.float(), data.actions, None, data.old_log_prob, data.old_values,
+                      data.advantages, data.returns)  # fmt: skip
+    loss, _, parts = ppo.total_loss(agent, batch, None, None, args)
+    peer.train()
+    logged = peer.logger.name_to_value
+    assert logged["train/clip_fraction"] > 0.1
+    assert parts["policy_loss"].item() == pytest.approx(logged["train/policy_gradient_loss"], abs=1e-5)
+    assert 2 * parts["value_loss"].item() == pytest.approx(logged["train/value_loss"], rel=1e-5)
+    assert -parts["entropy"].item() == pytest.approx(logged["train/entropy_loss"], rel=1e-5)
+    assert loss.item() == pytest.approx(logged["train/loss"], rel=1e-5)
+
+
+def test_no_objective_with_one_step_is_vanilla_policy_gradient():
+    flags = {"objective": "none", "update_epochs": 1, "num_minibatches": 1, "norm_adv": False, "max_grad_norm": 0}
+    state, args = fresh(env_id="Pendulum-v1", **flags)
+    agent, rollout = state.agent, ppo.collect(state.agent, state.envs, args)
+    log_probs = Normal(agent.mean(rollout.obs), agent.log_std.exp()).log_prob(rollout.actions).sum(-1).flatten()
+    objective = (log_probs * ppo.estimate_advantages(agent, rollout, args)[0]).mean()
+    expected = torch.autograd.grad(-objective, list(agent.actor.parameters()))
+    ppo.update(state, rollout, args)
+    assert all(torch.allclose(p.grad, g, atol=1e-5) for p, g in zip(agent.actor.parameters(), expected, strict=True))
+
+
+@pytest.mark.parametrize("flags", [
+    {"objective": "adaptive-kl"}, {"objective": "fixed-kl"}, {"objective": "none"}, {"shared_trunk": True},
+    {"norm_adv": False}, {"clip_vloss": True}, {"max_grad_norm": 0}, {"recompute_adv": False}, {"ent_coef": 0.1},
+    {"target_kl": 1e-9},
+], ids=str)  # fmt: skip
+def test_each_option_moves_every_weight_in_its_own_way(flags):
+    results = []
+    for changes in {}, flags:
+        state, args = fresh(env_id="Pendulum-v1", learning_rate=0.02, update_epochs=4, **changes)
+        before = [parameter.clone() for parameter in state.agent.parameters()]
+        ppo.update(state, ppo.collect(state.agent, state.envs, args), args)
+        assert not any(map(torch.equal, before, state.agent.parameters()))
+        results.append(list(state.agent.parameters()))
+    assert not same(*results)
+
+
+def test_a_kl_penalty_shortens_the_step():
+    def first_kl(**flags):
+        return curves(train(ppo, env_id="Pendulum-v1", update_epochs=20, learning_rate=3e-3, **flags))["losses/kl"][0][
+            1
+        ]
+
+    assert first_kl(objective="fixed-kl", kl_coef=100) < first_kl(objective="none") / 10
+
+
+def test_a_shared_trunk_learns_from_both_losses():
+    agent = fresh(env_id="Pendulum-v1", shared_trunk=True)[0].agent
+    for output in agent.mean_and_value(torch.ones(1, 3)):
+        assert torch.autograd.grad(output.sum(), agent.trunk[0].weight, retain_graph=True)[0].any()
+    assert len(agent.actor) == len(agent.critic) == 1
+
+
+@pytest.mark.parametrize(("terminate_at", "value"), [(None, 10), (1, 1)])
+def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value):
+    task = {"constant": True, "max_episode_steps": 5, "terminate_at": terminate_at}
+    folder = train(ppo, env_kwargs=task, gamma=0.9, norm_reward=False, learning_rate=0.02, total_timesteps=3000)
+    assert ppo.load_policy(folder).value(torch.zeros(1, 1)).item() == pytest.approx(value, abs=0.1)
+
+
+def test_advantages_bootstrap_from_the_true_last_observation():
+    state, args = fresh(env_kwargs={"in_place": True}, num_steps=5, norm_obs=False, norm_reward=False, gae_lambda=0)
+    rollout = ppo.collect(state.agent, state.envs, args)
+    assert rollout.obs[:, 0, 0].tolist() == [0, 1, 2, 0, 1] and rollout.rewards.eq(1).all()
+    state.agent.value = lambda obs: obs[..., 0]
+    targets = ppo.estimate_advantages(state.agent, rollout, args)[1].view(5, 2)
+    assert targets[:, 1].tolist() == pytest.approx([1 + args.gamma * t for t in (1, 2, 3, 1, 2)])
+
+
+@pytest.mark.parametrize("scale", [True, False])
+def test_the_ratio_starts_at_one_though_the_env_gets_clipped_actions(scale, created):
+    task = {"low": -0.1, "high": 0.1, "keep": True}
+    state, args = fresh(env_kwargs=task, update_epochs=1, num_minibatches=1, scale_actions=scale, log_std_init=0)
+    rollout = ppo.collect(state.agent, state.envs, args)
+    assert rollout.actions.abs().max() > 1
+    sent = (rollout.actions[:, 0] * (0.1 if scale else 1)).clamp(-0.1, 0.1)
+    np.testing.assert_allclose(created[0].actions, sent, atol=1e-7)
+    assert abs(ppo.update(state, rollout, args)["old_approx_kl"]) < 1e-6
+
+
+def test_uneven_minibatches_use_every_sample_and_tiny_ones_are_refused():
+    parts = [part.obs.tolist() for part in ppo.Batch(*[torch.arange(65)] * 7).shuffle_and_split(32)]
+    assert len(parts) == 32 and min(map(len, parts)) == 2 and sorted(sum(parts, [])) == list(range(65))
+    assert summary(train(ppo, num_envs=1, num_steps=65, num_minibatches=32))["global_step"] == 130
+    with pytest.raises(ppo.UserError, match="--num-minibatches"):
+        ppo.Args(num_envs=1, num_steps=32, num_minibatches=32)
+
+
+def test_a_budget_below_one_rollout_trains_and_says_the_real_total(capsys):
+    folder = train(ppo, total_timesteps=5)
+    assert "32 steps" in capsys.readouterr().out
+    assert saved_state(folder)["optimizer"]["state"][0]["step"] == 4
+
+
+def test_the_learning_rate_falls_over_the_budget():
+    rates = [value for _, value in curves(train(ppo, learning_rate=0.04))["charts/learning_rate"]]
+    assert rates == pytest.approx([0.04, 0.03, 0.02, 0.01])
+
+
+@pytest.mark.parametrize("envs", [1, 4, 64])
+def test_the_batch_size_survives_a_change_of_envs(envs):
+    assert ppo.Args(num_envs=envs).batch_size == ppo.Args().batch_size
+
+
+def test_unbounded_actions_train():
+    assert summary(train(ppo, env_kwargs={"low": -math.inf, "high": math.inf}))["eval_return"] == 3
+
+
+def test_inverted_pendulum_is_learned():
+    folder = ppo.train(ppo.Args(env_id="InvertedPendulum-v5", total_timesteps=50_000, eval_episodes=3, cuda=False))
+    assert summary(folder)["eval_return"] > 950

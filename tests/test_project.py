@@ -1,0 +1,57 @@
+"""The lists of dependencies, and the docs' lists of flags, must agree with the code."""
+
+import ast
+import dataclasses
+import pkgutil
+import re
+import sys
+import tomllib
+
+import pytest
+from helpers import ROOT
+from packaging.requirements import Requirement
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def pins(name):
+    lines = [line for line in (ROOT / name).read_text().splitlines() if line[:1].isalpha()]
+    return {Requirement(line).name: line.split("==")[1] for line in lines}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("*.py")), ids=lambda path: path.name)
+def test_inline_metadata_lists_what_a_script_imports_as_pyproject_does(path):
+    text = path.read_text()
+    block = tomllib.loads(re.sub(r"(?m)^# ?", "", text.split("# /// script\n")[1].split("# ///")[0]))
+    assert block["requires-python"] == PROJECT["requires-python"]
+    assert set(block["dependencies"]) <= set(PROJECT["dependencies"])
+    statements = [node for node in ast.parse(text).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    modules = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in statements}
+    needed = {{"PIL": "pillow"}.get(name, name) for name in modules - sys.stdlib_module_names}
+    assert needed <= {Requirement(line).name for line in block["dependencies"]}
+
+
+@pytest.mark.parametrize(("file", "lines"), [
+    ("requirements.txt", PROJECT["dependencies"]),
+    ("requirements-dev.txt", [line for extra, lines in PROJECT["optional-dependencies"].items() if extra != "benchmark"
+                              for line in lines if not line.startswith("onefile-rl")]),
+])  # fmt: skip
+def test_the_pins_satisfy_pyproject(file, lines):
+    wanted = {requirement.name: requirement.specifier for requirement in map(Requirement, lines)}
+    assert pins(file).keys() == wanted.keys() and all(pin in wanted[name] for name, pin in pins(file).items())
+
+
+def test_the_commands_exist():
+    assert PROJECT["scripts"].keys() == {
+        "ppo-continuous-action",
+        "sac-continuous-action",
+        "gae-gridworld",
+        "onefile-rl",
+    }
+    assert all(callable(pkgutil.resolve_name(target)) for target in PROJECT["scripts"].values())
+
+
+def test_every_flag_is_in_the_docs(script):
+    docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in (script.ALGORITHM, "runs"))
+    flags = {script.flag(field.name) for field in dataclasses.fields(script.Args)}
+    assert flags - set(re.findall(r"--[a-z-]+", docs)) == set()

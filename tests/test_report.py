@@ -1,0 +1,91 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT
+
+from onefile_rl import cli, errors, stats
+
+
+def make_run(task, seed, score, **flags):
+    (folder := Path("study", str(len(list(Path().glob("study/*")))))).mkdir(parents=True)
+    flags = {"env_id": task, "seed": seed, "checkpoint_every": seed} | flags
+    config = {"format_version": 1, "algorithm": "ppo", "script": "ppo_continuous_action.py", "args": flags}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "episodes.csv").write_text("global_step,return,length,seconds\n10,1,10,1\n20,2,10,2\n30,")
+    if score is not None:
+        summary = {"global_step": 20, "seconds": 2, "train_return": None, "eval_return": score}
+        (folder / "summary.json").write_text(json.dumps(summary))
+    return folder
+
+
+def report():
+    assert cli.run(["report", "study"]) == 0
+    with open("study/report/results.csv", encoding="utf-8") as file:
+        return Path("study/report/report.md").read_text(encoding="utf-8"), list(csv.DictReader(file))
+
+
+def test_groups_means_and_the_interquartile_mean():
+    scores = {("A", 1): [0, 10], ("A", 2): [60, 100], ("B", 1): [-8, -10], ("B", 2): [-6, 0]}
+    for (task, rate), values in scores.items():
+        for seed, score in enumerate(values):
+            make_run(task, seed, score, rate=rate, tied=2 * rate, gamma=0.9)
+    make_run("A", 7, None, rate=1, tied=2, gamma=0.9)
+    page, rows = report()
+    assert [(r["task"], r["setting"], r["seeds"], r["unfinished"], float(r["eval_return"])) for r in rows] == [
+        ("A", "ppo rate=1", "2", "1", 5), ("A", "ppo rate=2", "2", "0", 80),
+        ("B", "ppo rate=1", "2", "0", -9), ("B", "ppo rate=2", "2", "0", -3),
+    ]  # fmt: skip
+    assert (float(rows[1]["low"]), float(rows[1]["high"])) == (60, 100)
+    # Normalised, rate 1 has 0, 0.1, 0.2, 0 and rate 2 has 0.6, 1, 0.4, 1.
+    assert "| ppo rate=1 | 2 + 2 | 0.050 |" in page and "| ppo rate=2 | 2 + 2 | 0.800 |" in page
+    assert "2 seeds, 1 unfinished" in page and "rate=2 tied=4" in page and "gamma" not in page
+    assert {path.name for path in Path("study/report").glob("*.png")} == {
+        "curves_steps.png",
+        "curves_minutes.png",
+        "iqm.png",
+    }
+
+
+def test_the_bootstrap_resamples_within_each_task():
+    assert stats.estimate(stats.interquartile_mean, np.zeros(4), np.ones(4)) == (0.5, 0.5, 0.5)
+    sample = np.random.default_rng(0).normal(size=400)
+    mean = stats.estimate(np.mean, sample)
+    assert mean.high - mean.low == pytest.approx(2 * 1.96 * sample.std() / 20, rel=0.1)
+
+
+def test_a_mean_curve_ends_with_its_shortest_run():
+    x = np.arange(101.0)
+    grid, mean = stats.mean_curve([(x, x), (x[:51], 3 * x[:51])], points=6)
+    assert grid.tolist() == [0, 10, 20, 30, 40, 50] and mean.value[1:-1] == pytest.approx([20, 40, 60, 80])
+
+
+def test_one_seed_has_no_interval_and_a_repeat_is_not_a_second_seed():
+    make_run("A", 1, 5)
+    make_run("A", 1, 5)
+    (make_run("A", 2, 9) / "config.json").write_text("{")
+    page, (row,) = report()
+    assert (row["seeds"], row["low"]) == ("1", "") and "repeats seed 1" in page and "damaged" in page
+
+
+def test_users_names_stay_text():
+    for seed, name in enumerate(["a|b <i> *x* [l](u)\nz", r"$\frac{$"]):
+        make_run("=1+$\\x$", seed, seed, exp_name=name)
+    page, rows = report()
+    assert r"a\|b &lt;i&gt; \*x\* \[l\](u) z" in page and rows[0]["task"].startswith("'=")
+
+
+def test_stored_runs_of_both_scripts_are_reported():
+    shutil.copytree(ROOT / "tests/fixtures/format-1", "study")
+    assert [(row["setting"], row["seeds"]) for row in report()[1]] == [("ppo", "1"), ("sac", "1")]
+
+
+def test_no_runs_and_a_missing_extra_are_refused(monkeypatch):
+    with pytest.raises(errors.UserError, match="no runs under"):
+        cli.run(["report", "."])
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
+    with pytest.raises(errors.UserError, match="pip install matplotlib scipy"):
+        cli.run(["report", "."])

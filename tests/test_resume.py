@@ -1,0 +1,212 @@
+"""A run that is stopped and resumed must equal the run that never stopped."""
+
+import dataclasses
+import json
+import os
+import shlex
+import shutil
+import signal
+from collections import deque
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, contents, curves, episodes, python, same, saved_state, small, summary, train, words
+
+import ppo_continuous_action as ppo
+import sac_continuous_action as sac
+
+FEATURES = {
+    "ppo": {"objective": "adaptive-kl", "shared_trunk": True, "obs_history": 3, "clip_vloss": True, "num_workers": 2},
+    "sac": {"prioritized_replay": True, "obs_history": 3, "norm_reward": True, "max_grad_norm": 1.0, "buffer_size": 150,
+            "clear_buffer_every": 170, "anneal_lr": True, "num_workers": 2},
+}  # fmt: skip
+PLAIN = {"norm_obs": False, "norm_reward": False, "anneal_lr": False}
+
+
+def interruptible(script, task="Hopper-v5", **flags):
+    env = {"env_id": "toy_envs:Interrupter-v0", "env_kwargs": {"task": task, "limit": 23}}
+    return small(script, total_timesteps=512, checkpoint_every=100, eval_every=150, **env | flags)
+
+
+def assert_same_run(a, b):
+    assert same(saved_state(a), saved_state(b)) and episodes(a) == episodes(b) != []
+    assert summary(a) | {"seconds": 0} == summary(b) | {"seconds": 0}
+    assert curves(a) | {"charts/SPS": 0} == curves(b) | {"charts/SPS": 0}
+    assert same(*(torch.load(folder / "best_policy.pt") for folder in (a, b)))
+
+
+@pytest.mark.parametrize(("task", "features", "name", "status"), [
+    ("Hopper-v5", False, "SIGINT", 130), ("Hopper-v5", True, "SIGKILL", -9),
+    ("Ant-v5", False, "SIGKILL", -9), ("Ant-v5", True, "SIGTERM", 143),
+])  # fmt: skip
+def test_resuming_in_a_new_process_is_exact(script, task, features, name, status):
+    flags = interruptible(script, task, **FEATURES[script.ALGORITHM] if features else PLAIN)
+    straight = script.train(script.Args(**flags))
+    stopped = python(script.__file__, *words(flags), "--run-dir", "a run", TOY_SIGNAL=f"370,{name}")
+    assert (stopped.returncode, stopped.stderr) == (status, "")
+    assert 0 < saved_state(Path("a run"))["envs"]["global_step"] < 512 and not Path("a run/summary.json").exists()
+    if name != "SIGKILL":
+        assert shlex.split(stopped.stdout.splitlines()[-1])[1:] == [script.__file__, "--resume", "a run"]
+    assert_same_run(straight, script.train(script.Args(resume=Path("a run").rename("moved"))))
+
+
+def test_a_second_interrupt_quits_at_once():
+    flags = words(interruptible(ppo, run_dir="run"))
+    assert python(ppo.__file__, *flags, TOY_SIGNAL="140,SIGINT,SIGINT").returncode == 130
+    assert saved_state(Path("run"))["envs"]["global_step"] == 128
+
+
+def test_extending_a_run_equals_the_longer_run(script, capsys):
+    flags = {"env_id": "Hopper-v5", "anneal_lr": False, "total_timesteps": 256}
+    longer, shorter = train(script, **flags), train(script, **flags | {"total_timesteps": 128})
+    script.train(script.Args(resume=shorter, total_timesteps=256, num_workers=2))
+    assert same(saved_state(longer), saved_state(shorter)) and episodes(longer) == episodes(shorter)
+    assert summary(shorter)["global_step"] == 256 and capsys.readouterr().err == ""
+
+
+def test_a_full_disk_loses_nothing(script, monkeypatch):
+    flags, save = interruptible(script), torch.save
+
+    def save_until_full(content, file):
+        if content.get("state", {}).get("envs", {}).get("global_step", 0) > 300:
+            file.write(b"half a file")
+            raise OSError(28, "No space left on device")
+        save(content, file)
+
+    with monkeypatch.context() as patch, pytest.raises(script.UserError, match="No space left"):
+        patch.setattr(torch, "save", save_until_full)
+        script.train(script.Args(run_dir="run", **flags))
+    assert not list(Path("run").glob("*.partial"))
+    assert_same_run(script.train(script.Args(resume="run")), script.train(script.Args(**flags)))
+
+
+def test_a_run_killed_just_before_its_summary_finishes(script):
+    expected = summary(folder := train(script))
+    (folder / "summary.json").unlink()
+    assert summary(script.train(script.Args(resume=folder))) == expected
+
+
+def test_an_env_that_does_not_replay_gets_fresh_episodes_and_a_warning(script, capsys):
+    folder = train(script, env_id="toy_envs:Noisy-v0", env_kwargs={"clock": True})
+    script.train(script.Args(resume=folder, total_timesteps=256))
+    assert "fresh episodes" in capsys.readouterr().err
+    assert [step for step, _, _ in episodes(folder) if step > 128][0] == 128 + 6
+
+
+def test_resuming_a_finished_run_changes_nothing(script, capsys):
+    before = contents(folder := train(script))
+    script.train(script.Args(**small(script, resume=folder)))
+    assert "already finished" in capsys.readouterr().out and contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "typed", ["--gamma 0.99", "--seed 2", "--env-id Ant-v5", "--total-timesteps 64", "--run-dir x"]
+)
+def test_a_contradicting_flag_is_refused_by_name(script, typed):
+    before = contents(folder := train(script, gamma=0.9))
+    with pytest.raises(script.UserError, match=f"{typed.split()[0]} .*contradicts"):
+        script.train(script.parse_args(["--resume", str(folder), *typed.split()]))
+    assert contents(folder) == before
+
+
+def test_two_processes_cannot_write_one_run():
+    folder = train(ppo)
+    with filelock.FileLock(folder / ".lock"):
+        result = python(ppo.__file__, "--resume", folder, "--total-timesteps", 256)
+    assert result.returncode == 1 and "another process" in result.stderr and summary(folder)["global_step"] == 128
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def flip_a_weight(path):
+    weights = torch.load(path)["state"]["agent"]["actor.0.weight"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weights, weights[::-1]))
+
+
+@pytest.mark.parametrize(("name", "damage", "message"), [
+    ("checkpoint.pt", lambda path: path.write_bytes(path.read_bytes()[:999]), "checkpoint.pt is damaged"),
+    ("checkpoint.pt", flip_a_weight, "checkpoint.pt is damaged"),
+    ("checkpoint.pt", lambda path: torch.save(Trap(), path), "checkpoint.pt is damaged"),
+    ("checkpoint.pt", lambda path: torch.save(torch.load(path) | {"format_version": 99}, path), "newer format"),
+    ("checkpoint.pt", Path.unlink, "checkpoint.pt does not exist"),
+    ("config.json", lambda path: path.write_text("{"), "config.json is damaged"),
+    ("config.json", lambda path: path.write_text(json.dumps({"format_version": 99})), "newer format"),
+])  # fmt: skip
+def test_each_kind_of_bad_file_has_its_message(script, name, damage, message):
+    damage((folder := train(script)) / name)
+    with pytest.raises(script.UserError, match=message):
+        script.train(script.Args(resume=folder, total_timesteps=256))
+    assert not Path("sprung").exists() and summary(folder)["global_step"] == 128
+
+
+def test_a_damaged_policy_does_not_stop_a_resume(script):
+    ((folder := train(script)) / "policy.pt").write_text("junk")
+    assert summary(script.train(script.Args(resume=folder, total_timesteps=256)))["global_step"] == 256
+
+
+def test_a_script_with_another_network_is_refused(monkeypatch):
+    folder = train(ppo, env_id="Pendulum-v1", learning_rate=0.01)
+    monkeypatch.setattr(torch.nn, "Tanh", torch.nn.ReLU)
+    with pytest.raises(ppo.UserError, match="fork"):
+        ppo.load_policy(folder)
+    with pytest.raises(ppo.UserError, match="fork"):
+        ppo.train(ppo.Args(resume=folder, total_timesteps=256))
+
+
+def test_the_other_algorithms_run_is_refused():
+    with pytest.raises(sac.UserError, match="is a PPO run: use ppo_continuous_action.py"):
+        sac.train(sac.Args(resume=train(ppo)))
+
+
+def test_numpy_scalars_as_flags_still_load(script):
+    rate = {"learning_rate" if script is ppo else "q_lr": np.float64(1e-3)}
+    folder = train(script, seed=np.int64(3), gamma=np.float32(0.5), **rate)
+    assert summary(script.train(script.Args(resume=folder, total_timesteps=256)))["global_step"] == 256
+
+
+def test_any_field_of_the_state_is_restored(tmp_path):
+    @dataclasses.dataclass
+    class State:
+        scalar: float
+        array: np.ndarray
+        tensor: torch.Tensor
+        window: deque
+        table: dict
+        networks: list
+        generator: np.random.Generator
+
+    def make(n):
+        networks, rng = [torch.nn.Linear(1, 1)], np.random.default_rng(n)
+        return State(
+            np.float32(n), np.arange(n)[::-1], torch.ones(2) * n, deque([n], 3), {n: [np.ones(n)]}, networks, rng
+        )
+
+    saved, live = make(5), make(2)
+    ppo.write_run_file(tmp_path / "state.pt", {"state": saved})
+    network = live.networks[0]
+    ppo.unpack(ppo.read_run_file(tmp_path / "state.pt")["state"], live)
+    assert same(ppo.pack(live), ppo.pack(saved)) and live.networks[0] is network and live.window.maxlen == 3
+    assert live.array.tolist() == [4, 3, 2, 1, 0] and live.generator.random() == saved.generator.random()
+
+
+@pytest.mark.parametrize("stored", sorted((ROOT / "tests/fixtures").glob("format-*/*")), ids=lambda path: path.name)
+def test_runs_stored_by_earlier_releases_open(stored):
+    script, folder = {"ppo": ppo, "sac": sac}[stored.name], Path(shutil.copytree(stored, "run"))
+    before, rows, args = summary(folder), episodes(folder), script.saved_args(folder, script.Args(), set())
+    score = script.evaluate(script.load_policy(folder), args, 0)["eval_return"]
+    assert score == pytest.approx(before["eval_return"], rel=1e-3)
+    assert script.load_policy(folder, best=True)(torch.zeros(1, 7)).shape == (1, 1)
+    script.train(script.Args(resume=folder, total_timesteps=2 * before["global_step"]))
+    assert episodes(folder)[: len(rows)] == rows and len(episodes(folder)) > len(rows) > 0
+
+
+def test_signal_handlers_are_put_back():
+    before = signal.getsignal(signal.SIGTERM)
+    train(ppo)
+    assert signal.getsignal(signal.SIGTERM) is before

@@ -1,0 +1,252 @@
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from helpers import curves, same, saved_state, small, summary, train
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
+
+import sac_continuous_action as sac
+
+SPACES = sac.Spaces(1, (1,), [-1.0], [1.0])
+seeds = st.integers(0, 10**6)
+
+
+def fresh(steps=20, **flags):
+    args = sac.Args(**small(sac, **flags))
+    torch.manual_seed(0)
+    np.random.seed(0)
+    state = sac.TrainState.create(args, sac.Envs(args), capacity=100)
+    for _ in range(steps):
+        sac.collect(state, args)
+    return state, args
+
+
+def numbered(first, count):
+    column = torch.arange(first, first + count, dtype=torch.float32)
+    return sac.Transitions(column[:, None], column[:, None], column[:, None], column, torch.zeros(count, dtype=bool))
+
+
+def stored(folder):
+    return saved_state(folder)["buffer"]["rows"]["__array__"]
+
+
+def weights(module):
+    return [parameter.clone() for parameter in module.parameters()]
+
+
+@given(seeds)
+def test_log_probability_matches_torchs_transformed_distribution(seed):
+    mean, log_std, noise = torch.tensor(np.random.default_rng(seed).normal(0, 0.7, (3, 8, 4)))
+    actions, log_pi = sac.squashed_gaussian(mean, log_std, noise)
+    expected = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform()).log_prob(actions).sum(1)
+    assert torch.allclose(log_pi, expected, atol=1e-4)
+
+
+def test_log_probability_is_exact_when_saturated():
+    mean = torch.tensor([[50.0], [-1000.0]], requires_grad=True)
+    actions, log_pi = sac.squashed_gaussian(mean, torch.zeros(2, 1), torch.zeros(2, 1))
+    assert actions.flatten().tolist() == [1, -1]
+    assert log_pi.tolist() == pytest.approx([2 * u - math.log(4) - 0.918939 for u in (50, 1000)])
+    assert torch.autograd.grad(log_pi.sum(), mean)[0].flatten().tolist() == [2, -2]
+
+
+def test_targets_and_losses_worked_by_hand():
+    class Policy:
+        def sample(self, obs):
+            return obs, torch.tensor([-1.0, 2.0])
+
+    def critics(obs, actions):
+        return torch.tensor([1.0, 5.0]), torch.tensor([3.0, 4.0])
+
+    def targets(obs, actions):
+        return torch.tensor([10.0, 20.0]), torch.tensor([12.0, 8.0])
+
+    batch = sac.Transitions(None, None, None, torch.tensor([1.0, 2.0]), torch.tensor([0.0, 1.0]))
+    alpha, importance = torch.tensor(0.5), torch.tensor([1.0, 0.5])
+    # y = [1 + 0.9 (10 + 0.5), 2] = [10.45, 2]
+    loss, errors, parts = sac.critic_loss(Policy(), critics, targets, batch, importance, alpha, 0.9)
+    assert parts["qf1_loss"] == pytest.approx((9.45**2 + 0.5 * 3**2) / 2)
+    assert loss == pytest.approx((9.45**2 + 0.5 * 3**2 + 7.45**2 + 0.5 * 2**2) / 2)
+    assert errors.tolist() == pytest.approx([8.45, 2.5])
+    loss, log_pi = sac.actor_loss(Policy(), critics, None, torch.ones(2), alpha)
+    assert (loss, log_pi) == pytest.approx((((-0.5 - 1) + (1 - 4)) / 2, 0.5))
+
+
+def test_losses_match_stable_baselines3(monkeypatch):
+    peer = sb3.SAC(
+        "MlpPolicy", gym.make("Hopper-v5"), learning_starts=1000, learning_rate=0, ent_coef="auto_0.3", seed=0
+    )
+    peer.learn(100)
+    state, _ = fresh(steps=0, env_id="Hopper-v5", hidden_sizes=(256, 256))
+    agent, critics, targets = state.agent, state.critics, state.targets
+    theirs = [*peer.critic.parameters(), *peer.critic_target.parameters()]
+    for our, their in zip([*critics.parameters(), *targets.parameters()], theirs, strict=True):
+        our.data.copy_(their.data.add_(0.02 * torch.randn_like(their)))
+    # They clamp log_std where we squash it, so share the Gaussian's parameters, and the noise.
+    agent.gaussian = lambda obs: peer.actor.get_action_dist_params(obs)[:2]
+    noise, data = 0.5 * torch.randn(256, 3), peer.replay_buffer.sample(256)
+    monkeypatch.setattr(torch, "randn_like", lambda _: noise)
+    monkeypatch.setattr(Normal, "rsample", lambda self: self.loc + self.scale * noise)
+    monkeypatch.setattr(peer.replay_buffer, "sample", lambda *args, **kwargs: data)
+    batch = sac.Transitions(data.observations.float(), data.actions, data.next_observations.float(),
+                            data.rewards[:, 0], data.dones[:, 0])  # fmt: skip
+    ones, alpha = torch.ones(256), torch.tensor(0.3)
+    q_loss = sac.critic_loss(agent, critics, targets, batch, ones, alpha, 0.99)[2]["qf_loss"]
+    actor_loss, log_pi = sac.actor_loss(agent, critics, batch.obs, ones, alpha)
+    peer.train(gradient_steps=1, batch_size=256)
+    logged = peer.logger.name_to_value
+    assert batch.terminated.any()
+    assert q_loss.item() == pytest.approx(logged["train/critic_loss"], rel=1e-3)
+    assert actor_loss.item() == pytest.approx(logged["train/actor_loss"], rel=1e-3)
+    assert sac.alpha_loss(alpha.log(), log_pi, -3).item() == pytest.approx(logged["train/ent_coef_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize(("flags", "direction"), [
+    ({"target_entropy": 0.69}, 1), ({"target_entropy": -10}, -1), ({"autotune": False, "target_entropy": -10}, 0),
+])  # fmt: skip
+def test_alpha_moves_towards_the_target_entropy(flags, direction):
+    state, args = fresh(**flags)
+    before = state.log_alpha.item()
+    sac.update_actor(state, torch.zeros(64, 1), torch.ones(64), args)
+    assert np.sign(state.log_alpha.item() - before) == direction
+
+
+def test_the_actors_step_leaves_the_critics_alone():
+    state, args = fresh()
+    critics, actor = weights(state.critics), weights(state.agent)
+    sac.update_actor(state, torch.randn(8, 1), torch.ones(8), args)
+    assert same(critics, weights(state.critics)) and not any(map(torch.equal, actor, weights(state.agent)))
+    assert all(parameter.grad is None and parameter.requires_grad for parameter in state.critics.parameters())
+
+
+def test_targets_move_by_tau_on_their_turn():
+    state, args = fresh(tau=0.25, target_network_frequency=2)
+    before = weights(state.targets)
+    sac.update(state, args, 0)
+    assert same(before, weights(state.targets))
+    sac.update(state, args, 0)
+    for old, critic, new in zip(before, weights(state.critics), weights(state.targets), strict=True):
+        assert torch.allclose(new, 0.75 * old + 0.25 * critic, atol=1e-7) and not torch.equal(old, new)
+
+
+def test_gradients_are_clipped_for_the_critics_too():
+    state, args = fresh(max_grad_norm=1e-3, policy_frequency=1)
+    sac.update(state, args, 0)
+    for module in state.critics, state.agent:
+        assert torch.nn.utils.get_total_norm([p.grad for p in module.parameters()]) == pytest.approx(1e-3, rel=1e-2)
+
+
+@pytest.mark.parametrize("log_std", [-3, 0.5])
+def test_log_std_starts_where_the_flag_says(log_std):
+    agent = fresh(steps=0, log_std_init=log_std, hidden_sizes=(256, 256))[0].agent
+    assert agent.gaussian(torch.zeros(1, 1))[1].item() == pytest.approx(log_std, abs=0.4)
+
+
+@given(seeds, st.integers(3, 300), st.floats(0, 1), st.floats(0, 1))
+def test_prioritized_frequencies_and_weights(seed, capacity, exponent, progress):
+    rng, buffer, expected = np.random.default_rng(seed), sac.PrioritizedBuffer(capacity, SPACES, exponent, 0.4), {}
+    np.random.seed(seed)
+    highest = 1.0
+    for first in range(0, rng.integers(3, 3 * capacity), 3):  # Often wraps around.
+        buffer.add(numbered(first, 3))
+        expected |= {(first + k) % capacity: highest for k in range(3)}
+        slots = rng.choice(list(expected), 4)[[0, 1, 0, 2, 3, 0]]  # Repeats, with different errors.
+        errors = rng.exponential(size=6)
+        buffer.record_errors(slots, torch.tensor(errors))
+        expected |= dict(zip(slots, (errors + 1e-6) ** exponent, strict=True))
+        highest = max(highest, *(errors + 1e-6) ** exponent)
+    chances = np.array([expected.get(slot, 0) for slot in range(capacity)]) / sum(expected.values())
+    slots, importance = buffer.sample(20_000, progress)
+    assert (abs(np.bincount(slots, minlength=capacity) - 20_000 * chances) <= 6 * np.sqrt(20_000 * chances)).all()
+    raw = (len(expected) * chances[slots]) ** -(0.4 + 0.6 * progress)
+    np.testing.assert_allclose(importance, raw / raw.max(), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: sac.ReplayBuffer(10, SPACES), lambda: sac.PrioritizedBuffer(10, SPACES, 1, 1)]
+)
+def test_a_buffer_samples_just_what_it_holds(make):
+    def held():
+        return set(buffer.read(buffer.sample(1000, 0)[0], "cpu").rewards.tolist())
+
+    buffer = make()
+    buffer.add(numbered(0, 4))
+    assert held() == set(range(4))
+    buffer.add(numbered(4, 8))
+    assert held() == set(range(2, 12))
+    buffer.keep_newest(3)
+    buffer.add(numbered(12, 2))
+    assert held() == set(range(9, 14))
+
+
+def test_the_buffer_is_cleared_on_crossing_its_cadence():
+    assert saved_state(train(sac, num_envs=3, clear_buffer_every=100, total_timesteps=129))["buffer"]["size"] == 16 + 27
+
+
+def test_stored_transitions_never_cross_a_reset():
+    rows = stored(train(sac, env_kwargs={"in_place": True}))
+    obs, _, next_obs, rewards, terminated = rows.T
+    assert rows.dtype == torch.float32 and obs[:8].tolist() == [0, 0, 1, 1, 2, 2, 0, 0]
+    assert torch.equal(next_obs, obs + 1) and rewards.eq(1).all() and not terminated.any()
+
+
+@pytest.mark.parametrize(("terminate_at", "value"), [(None, 10), (1, 1)])
+def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value):
+    task = {"constant": True, "max_episode_steps": 5, "terminate_at": terminate_at}
+    flags = {"gamma": 0.9, "norm_reward": False, "autotune": False, "alpha": 0, "tau": 0.5, "q_lr": 0.01}
+    folder = train(sac, env_kwargs=task, total_timesteps=1600, **flags)
+    assert curves(folder)["losses/qf1_values"][-1][1] == pytest.approx(value, abs=0.1)
+
+
+def test_warm_up_and_policy_actions_are_stored_in_the_same_units(created):
+    actions = stored(train(sac, num_envs=1, env_kwargs={"low": [0, -5], "high": [10, 1], "keep": True}))[:, 1:3]
+    np.testing.assert_allclose(created[0].actions, actions.numpy() * [5, 3] + [5, -2], atol=1e-5)
+    assert actions[:32].min() < -0.8 and actions[:32].max() > 0.8
+
+
+def test_alpha_does_not_depend_on_the_actions_units():
+    tasks = [{"low": -bound, "high": bound} for bound in (0.1, 1, 100)]
+    alphas = [saved_state(train(sac, env_id="toy_envs:Aim-v0", env_kwargs=task))["log_alpha"].item() for task in tasks]
+    assert (
+        alphas == pytest.approx([alphas[1]] * 3, abs=1e-4) and abs(alphas[1] - math.log(sac.Args().alpha_init)) > 1e-3
+    )
+
+
+@pytest.mark.parametrize("envs", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("ratio", "catch_up", "critic", "actor"), [(0.1, False, 10, 5), (1, False, 100, 50), (1.5, True, 150, 150)]
+)
+def test_counts_are_in_transitions_and_the_delay_in_updates(envs, ratio, catch_up, critic, actor):
+    state = saved_state(train(sac, num_envs=envs, updates_per_step=ratio, actor_catch_up=catch_up, total_timesteps=132))
+    assert state["critic_optimizer"]["state"][0]["step"] == critic
+    assert state["actor_optimizer"]["state"][0]["step"] == actor
+    assert state["buffer"]["size"] == 132
+
+
+def test_capacity_never_exceeds_the_budget_and_must_fit_in_memory(capsys, tmp_path):
+    with pytest.raises(sac.UserError, match=r"20000\.0 GB.*--buffer-size"):
+        train(sac, buffer_size=10**12, total_timesteps=10**12)
+    assert not list(tmp_path.iterdir())
+    train(sac, buffer_size=10**12)
+    assert "a buffer of 128 " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("bound", [math.inf, float(np.finfo(np.float32).max)])
+def test_unbounded_actions_are_refused(bound):
+    with pytest.raises(sac.UserError, match="finite action bounds"):
+        train(sac, env_kwargs={"high": bound})
+
+
+def test_a_budget_inside_the_warm_up_warns(capsys):
+    train(sac, learning_starts=1000)
+    assert "--learning-starts" in capsys.readouterr().err
+
+
+def test_pendulum_is_learned():
+    flags = {"total_timesteps": 14_000, "learning_starts": 1000, "cuda": False}
+    assert summary(sac.train(sac.Args(env_id="Pendulum-v1", **flags)))["eval_return"] > -300

@@ -1,0 +1,162 @@
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ENVIRON, contents, episodes, python, same, saved_state, small, summary, words
+
+import ppo_continuous_action as ppo
+from onefile_rl import cli
+from onefile_rl.errors import UserError
+from onefile_rl.grid import plan
+
+# Stands in for a fork: the sweep may rely on flags and folders alone.
+STUB = """
+import pathlib, sys
+folder = pathlib.Path(sys.argv[-1])
+folder.mkdir(exist_ok=True)
+(folder / "config.json").write_text("{}")
+with open(folder / "calls", "a") as file:
+    print(sys.argv[-2], file=file)
+if "2" in sys.argv and pathlib.Path("broken").exists():
+    sys.exit("it broke")
+(folder / "summary.json").write_text("{}")
+"""
+RUN = small(ppo, total_timesteps=6400, checkpoint_every=320)
+del RUN["env_id"]
+SWEEP = ["-m", "onefile_rl", "sweep", "--script", ppo.__file__, "--env-ids", "Hopper-v5", "--seeds", "1", "2", "3"]
+
+
+def start(out, *flags):
+    command = [sys.executable, *SWEEP, "--out", out, *flags, "--", *words(RUN)]
+    return subprocess.Popen(
+        command, env=ENVIRON, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
+    )
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def under_way(out):
+    files = Path(out).glob("*/episodes.csv")
+    return sum(file.stat().st_size > 1500 and not file.with_name("summary.json").exists() for file in files)
+
+
+def processes_naming(text):
+    return subprocess.run(["pgrep", "-f", str(text)], capture_output=True, text=True).stdout.split()
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    out = tmp_path_factory.mktemp("straight")
+    return [ppo.train(ppo.Args(env_id="Hopper-v5", seed=seed, run_dir=out / str(seed), **RUN)) for seed in (1, 2, 3)]
+
+
+def assert_equal_to(straight, out):
+    for ours, theirs in zip(sorted(Path(out).glob("Hopper*")), straight, strict=True):
+        assert same(saved_state(ours), saved_state(theirs)) and episodes(ours) == episodes(theirs)
+        assert summary(ours)["eval_return"] == summary(theirs)["eval_return"]
+
+
+def test_the_grid_covers_every_combination_in_folders_of_its_own():
+    vary = [
+        ["hidden_sizes", "8 8", "16"],
+        ["norm-obs=true,false"],
+        ["env-kwargs", '{"a": "/", "b": 1}', '{"a": ":", "b": 1}'],
+    ]
+    jobs = plan(Path("ppo-continuous-action"), Path("out"), ["m:a/B-v0", "C-v0"], ["1,2", "2"], vary, ["--gamma", "1"])
+    assert len({job.folder for job in jobs}) == len({tuple(job.flags) for job in jobs}) == 32
+    assert {job.folder.parent for job in jobs} == {Path("out").resolve()}
+    assert jobs[2].flags == ["--env-id", "m:a/B-v0", "--seed", "1", "--env-kwargs", '{"a": "/", "b": 1}',
+                             "--hidden-sizes", "8", "8", "--no-norm-obs", "--gamma", "1"]  # fmt: skip
+
+
+@pytest.mark.parametrize(("typed", "message"), [
+    ("--script nowhere.py", "not a file"), ("--vary gamma", "needs values"), ("-- --seed 3", "--seeds"),
+    ("--vary gamma 1 -- --gamma 1", "twice"), ("--seeds x", "whole numbers"),
+])  # fmt: skip
+def test_mistakes_get_a_message(typed, message):
+    with pytest.raises(UserError, match=message):
+        cli.run(["sweep", "--script", ppo.__file__, "--out", "out", *typed.split()])
+    assert not Path("out").exists()
+
+
+def test_a_dry_run_prints_the_commands_and_writes_nothing(capsys):
+    assert cli.run([*SWEEP[2:], "--out", "out", "--dry-run", "--", "--exp-name", "a b; c"]) == 0
+    assert capsys.readouterr().out.count("--exp-name 'a b; c' --run-dir") == 3 and not Path("out").exists()
+
+
+def test_a_failure_spares_the_rest_and_a_second_call_resumes_only_that():
+    Path("fork.py").write_text(STUB)
+    Path("broken").touch()
+    command = ["-m", "onefile_rl", "sweep", "--script", "fork.py", "--seeds", 1, 2, 3, "--out", "out"]
+    result = python(*command)
+    assert result.returncode == 1 and "seed=2, exit status 1: it broke" in result.stderr
+    assert Path(result.stderr.split("log: ")[1].strip()).read_text() == "it broke\n"
+    Path("broken").unlink()
+    assert python(*command).returncode == 0
+    calls = [path.read_text().split() for path in sorted(Path("out").glob("*/calls"))]
+    assert calls == [["--run-dir"], ["--run-dir", "--resume"], ["--run-dir"]]
+    before = contents(Path("out"))
+    assert "3 finished, 0 to run" in python(*command).stdout and contents(Path("out")) == before
+    assert "0 finished, 3 to run" in python(*command, "--dry-run", "--", "--total-timesteps", "2e6").stdout
+
+
+def test_an_interrupted_sweep_leaves_no_process_and_resumes_exactly(straight, tmp_path):
+    sweep = start("out", "--jobs", "2")
+    wait_until(lambda: under_way("out"))
+    os.killpg(sweep.pid, signal.SIGINT)
+    assert "Traceback" not in sweep.communicate()[0] and sweep.returncode == 130
+    assert not processes_naming(tmp_path / "out") and under_way("out")
+    assert start("out").wait() == 0
+    assert_equal_to(straight, "out")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def ray_node(*flags):
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1",
+               "--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats", *flags]  # fmt: skip
+    # Without this file in its home, a head node asks the clouds' metadata addresses where it is, statistics or not.
+    Path("ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    environ = os.environ | {"HOME": os.getcwd(), "PYTHONUNBUFFERED": "1"}  # Our package is not on the nodes' path.
+    node = subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    try:
+        assert any("Ray runtime started" in line for line in node.stdout)
+        yield node
+    finally:
+        subprocess.run(["pkill", "-KILL", "--session", str(node.pid)])
+        node.wait()
+
+
+def test_a_sweep_on_ray_survives_the_loss_of_a_node(straight, tmp_path):
+    port = free_port()
+    with ray_node("--head", f"--port={port}", "--include-dashboard=false"):
+        with ray_node(f"--address=127.0.0.1:{port}"):
+            sweep = start("out", "--ray-address", f"127.0.0.1:{port}")
+            wait_until(lambda: under_way("out") == 2)
+        output = sweep.communicate(timeout=240)[0]
+    assert sweep.returncode == 0, output
+    assert any("resumed at step" in log.read_text() for log in Path("out/logs").glob("*/output.log"))
+    assert_equal_to(straight, "out")
+    assert not processes_naming(tmp_path / "out")
+
+
+def test_an_address_with_no_cluster_is_refused():
+    with socket.socket() as reserved:  # Bound by us, and not listening.
+        reserved.bind(("127.0.0.1", 0))
+        sweep = start("out", "--ray-address", f"127.0.0.1:{reserved.getsockname()[1]}")
+        assert "no Ray cluster" in sweep.communicate()[0] and sweep.returncode == 1

@@ -1,0 +1,109 @@
+"""Tiny tasks with known answers. Their ids are toy_envs:Name-v0."""
+
+import os
+import signal
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+CREATED = []
+
+
+class Counter(gym.Env):
+    """Observes its step index and pays 1. The options turn it into each of the awkward cases."""
+
+    def __init__(self, low=-1.0, high=1.0, shape=None, dtype="float32", terminate_at=None, constant=False,
+                 in_place=False, offset=0.0, nan_reward_at=None, nan_obs_at=None, bug_at=None, keep=False):  # fmt: skip
+        low, high = (np.array(x, dtype) if shape is None else np.full(shape, x, dtype) for x in (low, high))
+        self.action_space = spaces.Box(np.atleast_1d(low), np.atleast_1d(high), dtype=np.dtype(dtype))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (1,), np.dtype(dtype))
+        self.terminate_at, self.constant, self.in_place, self.offset = terminate_at, constant, in_place, offset
+        self.nan_reward_at, self.nan_obs_at, self.bug_at = nan_reward_at, nan_obs_at, bug_at
+        self.array, self.steps, self.actions, self.draws = np.zeros(1, dtype), 0, [], []
+        if keep:
+            CREATED.append(self)
+
+    def observe(self):
+        self.array[0] = np.nan if self.steps == self.nan_obs_at else self.offset + self.t * (not self.constant)
+        return self.array if self.in_place else self.array.copy()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        self.draws.append(self.np_random.random())
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action) and action.dtype == self.action_space.dtype
+        self.t, self.steps = self.t + 1, self.steps + 1
+        self.actions.append(action.copy())
+        if self.steps == self.bug_at:
+            open("/no/such/file/of/the/user")  # noqa: SIM115
+        reward = np.nan if self.steps == self.nan_reward_at else 1.0
+        return self.observe(), reward, self.t == self.terminate_at, False, {}
+
+
+class Aim(Counter):
+    """Pays for actions near the middle of the upper half of the bounds, in any units."""
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        miss = float(np.abs(action / self.action_space.high - 0.5).mean())
+        return obs, -miss, terminated, truncated, {"is_success": miss < 0.1}
+
+
+class Nested(Counter):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.observation_space = spaces.Dict(t=self.observation_space, a=spaces.Discrete(2), m=spaces.Box(0, 9, (2, 2)))
+
+    def observe(self):
+        return {"t": super().observe(), "m": np.array([[1, 2], [3, 4]], np.float32), "a": 1}
+
+
+class Pictures(Counter):
+    def __init__(self, nested=False):
+        super().__init__()
+        image = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+        self.observation_space = spaces.Dict(camera=image) if nested else image
+
+
+class Noisy(Counter):
+    """Draws from NumPy's global generator, or from the clock, which no seed controls."""
+
+    def __init__(self, clock=False):
+        super().__init__()
+        self.clock = clock
+
+    def observe(self):
+        return super().observe() + np.float32(time.perf_counter() % 1 if self.clock else np.random.random())
+
+
+class Interrupter(gym.Wrapper):
+    """A real task. With TOY_SIGNAL=step,NAME,... in the environment, it sends those signals to its own process."""
+
+    steps = 0
+
+    def __init__(self, task, limit):
+        super().__init__(gym.wrappers.TimeLimit(gym.make(task).unwrapped, limit))
+
+    def step(self, action):
+        Interrupter.steps += 1
+        at, *names = os.environ.get("TOY_SIGNAL", "0").split(",")
+        for name in names if Interrupter.steps == int(at) else []:
+            signal.raise_signal(getattr(signal, name))
+        return super().step(action)
+
+
+def broken():
+    raise KeyError("a bug in the user's constructor")
+
+
+for kind in Counter, Aim, Nested, Pictures, Noisy:
+    gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=3)
+gym.register("toys/Counter-v0", Counter, max_episode_steps=3)
+gym.register("Endless-v0", Counter)
+gym.register("Broken-v0", broken)
+gym.register("Interrupter-v0", lambda task, limit: Interrupter(task, limit))
