@@ -613,6 +613,7 @@ compile_once: Callable[..., Any] = functools.cache(torch.compile)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> None:
+    """One step down the loss. Only the optimiser's first group of parameters is clipped."""
     optimizer.zero_grad()
     loss.backward()
     if max_grad_norm:

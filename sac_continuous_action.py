@@ -14,7 +14,8 @@
 Sections: 1 flags, 2 networks, 3 maths, 4 replay and updating, 5 training, 6 plumbing.
 
 Beyond the paper: the actor is updated less often than the critics, and entropy is measured on actions in [-1, 1],
-whatever the task's units. The default preset also normalises observations and makes fewer, cheaper updates.
+whatever the task's units. The default preset makes fewer, cheaper updates, normalises observations and rewards, and
+anneals the learning rates.
 """
 
 from __future__ import annotations
@@ -70,11 +71,11 @@ class Args:
     """Train a SAC agent. The defaults shown are those of --preset fast."""
 
     gamma: Fraction = 0.99  # Discount per step.
-    tau: Annotated[float, 1e-30, 1] = 0.02  # How far the target critics move towards the critics at a time.
+    tau: Annotated[float, 1e-30, 1] = 0.04  # How far the target critics move towards the critics at a time.
     target_network_frequency: Count = 1  # Critic updates between moves of the targets.
     autotune: bool = True  # Learn the temperature alpha, steering the policy's entropy to its target.
     alpha: NonNegative = 0.2  # The temperature under --no-autotune.
-    alpha_init: Positive = 0.1  # The temperature's first value under --autotune.
+    alpha_init: Positive = 0.01  # The temperature's first value under --autotune.
     target_entropy: Real | None = None  # The entropy to steer to; left out, entropy-per-dim x the action dimension.
     entropy_per_dim: Real = -0.5  # The target entropy for each dimension of the action.
     num_envs: Size = 4  # Copies of the task, stepped together.
@@ -85,7 +86,7 @@ class Args:
     batch_size: Annotated[int, 1, 10**6] = 256  # Transitions per update.
     policy_lr: NonNegative = 1e-3  # Adam's step size for the actor.
     q_lr: NonNegative = 1e-3  # Adam's step size for the critics and the temperature.
-    anneal_lr: bool = False  # Lower the learning rates linearly to 0 over the budget.
+    anneal_lr: bool = True  # Lower the learning rates linearly to 0 over the budget.
     max_grad_norm: NonNegative = 0.0  # Scale the actor's and the critics' gradients down to this norm; 0 turns it off.
 
     buffer_size: Count = 1_000_000  # Transitions that the replay buffer holds, at most the budget.
@@ -97,7 +98,7 @@ class Args:
     hidden_sizes: tuple[Size, ...] = (128, 128)  # Widths of the hidden layers.
     log_std_init: Annotated[float, -4.99, 1.99] = -1.5  # The policy's log standard deviation at the start.
     norm_obs: bool = True  # Standardise observations with running statistics.
-    norm_reward: bool = False  # Divide rewards by the running spread of the discounted return.
+    norm_reward: bool = True  # Divide rewards by the running spread of the discounted return.
     obs_history: Size = 1  # Observe this many last observations, and the actions between them.
 
     env_id: str = "HalfCheetah-v5"  # A task with Box actions; module:Name-v0 imports the module first.
@@ -170,13 +171,17 @@ class Agent(nn.Module):
         return mean, LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) / 2 * (torch.tanh(raw + self.offset) + 1)
 
     def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions and their log-probabilities."""
         mean, log_std = self.gaussian(obs)
         return squashed_gaussian(mean, log_std, torch.randn_like(mean))
 
+    def act(self, obs: Tensor, sampled: bool) -> Tensor:
+        mean, log_std = self.gaussian(obs)
+        return torch.tanh(mean + log_std.exp() * torch.randn_like(mean) if sampled else mean)
+
     def forward(self, raw_obs: Tensor, sampled: bool = False) -> Tensor:
         """The policy as it is deployed: raw observations in, actions in the task's units out."""
-        obs = self.normalize(raw_obs)
-        return self.to_task_units(self.sample(obs)[0] if sampled else self.gaussian(obs)[0].tanh())
+        return self.to_task_units(self.act(self.normalize(raw_obs), sampled))
 
 
 class Critics(nn.Module):
@@ -201,7 +206,7 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     log(1 - tanh² u) is written as 2 (log 2 - u - softplus(-2u)), which stays finite where tanh rounds to ±1.
     """
     u = mean + log_std.exp() * noise
-    log_gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+    log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
     log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))
     return u.tanh(), (log_gaussian - log_slope).sum(-1)
 
@@ -350,7 +355,7 @@ def collect(state: TrainState, args: Args) -> None:
     if envs.global_step < args.learning_starts:
         actions = obs.new_empty(args.num_envs, envs.spaces.action_dim).uniform_(-1, 1)
     else:
-        actions, _ = agent.sample(agent.normalize(obs))
+        actions = agent.act(agent.normalize(obs), sampled=True)
     next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))
     agent.scale_reward.update(rewards[None], (terminated | truncated)[None])
     state.buffer.add(Transitions(obs, actions, next_obs, rewards, terminated))
@@ -385,17 +390,15 @@ def update(state: TrainState, args: Args, progress: float) -> None:
 def update_actor(state: TrainState, obs: Tensor, weights: Tensor, args: Args) -> None:
     state.critics.requires_grad_(False)  # The actor needs dQ/da; gradients of the critics' weights would be waste.
     loss, log_pi = compiled(actor_loss, args)(state.agent, state.critics, obs, weights, state.log_alpha.detach().exp())
+    state.losses |= {"actor_loss": loss.detach(), "log_pi": log_pi}
+    if args.autotune:  # The two losses share no weight, so one step on their sum is a step on each.
+        default_target = args.entropy_per_dim * state.envs.spaces.action_dim
+        target_entropy = default_target if args.target_entropy is None else args.target_entropy
+        temperature_loss = alpha_loss(state.log_alpha, log_pi, target_entropy)
+        state.losses["alpha_loss"] = temperature_loss.detach()
+        loss = loss + temperature_loss
     descend(state.actor_optimizer, loss, args.max_grad_norm)
     state.critics.requires_grad_(True)
-    state.losses |= {"actor_loss": loss.detach(), "log_pi": log_pi}
-
-    if args.autotune:
-        default_target = args.entropy_per_dim * state.envs.spaces.action_dim
-        loss = alpha_loss(
-            state.log_alpha, log_pi, default_target if args.target_entropy is None else args.target_entropy
-        )
-        descend(state.alpha_optimizer, loss, max_grad_norm=0)
-        state.losses["alpha_loss"] = loss.detach()
 
 
 # ======== 5. Training ========
@@ -411,9 +414,8 @@ class TrainState:
     critics: Critics
     targets: Critics
     log_alpha: Tensor
-    actor_optimizer: torch.optim.Optimizer
+    actor_optimizer: torch.optim.Optimizer  # Its second group of parameters is log_alpha.
     critic_optimizer: torch.optim.Optimizer
-    alpha_optimizer: torch.optim.Optimizer
     updates: int = 0
     losses: dict[str, Tensor] = field(default_factory=dict)  # The latest values, for the curves under losses/.
 
@@ -429,12 +431,11 @@ class TrainState:
         agent, critics = Agent(args, envs.spaces).to(envs.device), Critics(args, envs.spaces).to(envs.device)
         alpha = torch.tensor(args.alpha_init if args.autotune else args.alpha, device=envs.device)
         log_alpha = alpha.log().requires_grad_()
-        return cls(
-            envs, buffer, agent, critics, copy.deepcopy(critics).requires_grad_(False), log_alpha,
-            actor_optimizer=torch.optim.Adam(agent.parameters(), lr=args.policy_lr, fused=True),
-            critic_optimizer=torch.optim.Adam(critics.parameters(), lr=args.q_lr, fused=True),
-            alpha_optimizer=torch.optim.Adam([log_alpha], lr=args.q_lr, fused=True),
-        )  # fmt: skip
+        actor_optimizer = torch.optim.Adam(agent.parameters(), lr=args.policy_lr, fused=True)
+        actor_optimizer.add_param_group({"params": [log_alpha], "lr": args.q_lr})
+        critic_optimizer = torch.optim.Adam(critics.parameters(), lr=args.q_lr, fused=True)
+        targets = copy.deepcopy(critics).requires_grad_(False)
+        return cls(envs, buffer, agent, critics, targets, log_alpha, actor_optimizer, critic_optimizer)
 
 
 def train(args: Args) -> Path:
@@ -654,6 +655,7 @@ compile_once: Callable[..., Any] = functools.cache(torch.compile)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> None:
+    """One step down the loss. Only the optimiser's first group of parameters is clipped."""
     optimizer.zero_grad()
     loss.backward()
     if max_grad_norm:

@@ -48,6 +48,8 @@ def on_ray(jobs: list[Job], address: str, cores_per_run: int) -> Iterator[Future
         handler = signal.getsignal(signal.SIGTERM)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         signal.signal(signal.SIGTERM, handler)
+    except ray.exceptions.AuthenticationError as error:
+        raise UserError(f"the Ray cluster at {address} wants its token: {error}") from error
     except (OSError, ValueError) as error:
         raise UserError(
             f"no Ray cluster at {address} ({error}): give the HOST:PORT that `ray start` printed"

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import signal
 import socket
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ENVIRON, contents, episodes, python, same, saved_state, small, summary, words
+from ray.cluster_utils import Cluster
 
 import ppo_continuous_action as ppo
 from onefile_rl import cli
@@ -27,7 +27,7 @@ if "2" in sys.argv and pathlib.Path("broken").exists():
     sys.exit("it broke")
 (folder / "summary.json").write_text("{}")
 """
-RUN = small(ppo, total_timesteps=6400, checkpoint_every=320)
+RUN = small(ppo, total_timesteps=4800, checkpoint_every=320)
 del RUN["env_id"]
 SWEEP = ["-m", "onefile_rl", "sweep", "--script", ppo.__file__, "--env-ids", "Hopper-v5", "--seeds", "1", "2", "3"]
 
@@ -121,38 +121,33 @@ def test_an_interrupted_sweep_leaves_no_process_and_resumes_exactly(straight, tm
     assert_equal_to(straight, "out")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-@contextlib.contextmanager
-def ray_node(*flags):
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1",
-               "--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats", *flags]  # fmt: skip
+@pytest.fixture
+def cluster(monkeypatch, tmp_path):
     # Without this file in its home, a head node asks the clouds' metadata addresses where it is, statistics or not.
     Path("ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    environ = os.environ | {"HOME": os.getcwd(), "PYTHONUNBUFFERED": "1"}  # Our package is not on the nodes' path.
-    node = subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, text=True, start_new_session=True)
-    try:
-        assert any("Ray runtime started" in line for line in node.stdout)
-        yield node
-    finally:
-        subprocess.run(["pkill", "-KILL", "--session", str(node.pid)])
-        node.wait()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cluster = Cluster()
+    yield cluster
+    cluster.shutdown()
 
 
-def test_a_sweep_on_ray_survives_the_loss_of_a_node(straight, tmp_path):
-    port = free_port()
-    with ray_node("--head", f"--port={port}", "--include-dashboard=false"):
-        with ray_node(f"--address=127.0.0.1:{port}"):
-            sweep = start("out", "--ray-address", f"127.0.0.1:{port}")
-            wait_until(lambda: under_way("out") == 2)
-        output = sweep.communicate(timeout=240)[0]
+def test_a_sweep_on_ray_survives_the_loss_of_a_node(straight, cluster, tmp_path):
+    nodes = [cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False) for _ in range(2)]
+    sweep = start("out", "--ray-address", cluster.address)
+    wait_until(lambda: under_way("out") == 2)
+    cluster.remove_node(nodes[1], allow_graceful=False)
+    output = sweep.communicate(timeout=240)[0]
     assert sweep.returncode == 0, output
     assert any("resumed at step" in log.read_text() for log in Path("out/logs").glob("*/output.log"))
     assert_equal_to(straight, "out")
-    assert not processes_naming(tmp_path / "out")
+
+    sweep = start("interrupted", "--ray-address", cluster.address)
+    wait_until(lambda: under_way("interrupted"))
+    os.killpg(sweep.pid, signal.SIGINT)
+    assert "Traceback" not in sweep.communicate()[0] and sweep.returncode == 130
+    (folder,) = Path("interrupted").glob("Hopper*")
+    assert saved_state(folder)["envs"]["global_step"] >= episodes(folder)[-1][0]
+    assert not processes_naming(tmp_path / "out") and not processes_naming(folder.resolve())
 
 
 def test_an_address_with_no_cluster_is_refused():

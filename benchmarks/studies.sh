@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# The training runs behind docs/results.md. From the repository's root, with the plot extra installed:
+#
+#   benchmarks/studies.sh STUDY [flags for the sweep, such as --jobs 1]
+#
+# The runs go to runs/STUDY, and each seed's final figures to benchmarks/results/STUDY.csv. The same command
+# continues a study that was stopped. Seeds 1 to 3 are for reporting: tune on others.
+set -euo pipefail
+
+sweep() {
+  local algorithm=$1
+  shift
+  python -m onefile_rl sweep --script "${algorithm}_continuous_action.py" --out "runs/$study" --seeds 1 2 3 \
+    ${options[@]+"${options[@]}"} "$@"
+}
+
+main() {
+  study=${1:-} options=("${@:2}")
+  case $study in
+    ppo-1m | sac-1m)
+      sweep "${study%-1m}" --env-ids HalfCheetah-v5 Hopper-v5 Walker2d-v5 Ant-v5 Humanoid-v5 ;;
+    sac-300k)
+      sweep sac --env-ids HalfCheetah-v5 Hopper-v5 -- --total-timesteps 3e5 ;;
+    sac-rates)
+      sweep sac --vary policy-lr 3e-4 --vary q-lr 1e-3 -- --total-timesteps 1e5
+      sweep sac --vary policy-lr 1e-3 --vary q-lr 3e-4 -- --total-timesteps 1e5 ;;
+    ppo-delay)
+      sweep ppo --env-ids examples.delayed:DelayedPendulum-v0 --vary obs-history 1 4 -- --total-timesteps 2e5 ;;
+    sac-delay)
+      sweep sac --env-ids examples.delayed:DelayedPendulum-v0 --vary obs-history 1 4 -- --total-timesteps 5e4 ;;
+    ppo-small)
+      sweep ppo --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 2e5 ;;
+    sac-small)
+      sweep sac --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 3e4 ;;
+    *)
+      echo "choose a study: ppo-1m sac-1m sac-300k sac-rates ppo-delay sac-delay ppo-small sac-small" >&2
+      exit 2 ;;
+  esac
+  python -m onefile_rl report "runs/$study"
+  mkdir -p benchmarks/results
+  cp "runs/$study/report/runs.csv" "benchmarks/results/$study.csv"
+}
+
+main "$@"
