@@ -84,13 +84,13 @@ class Args:
     num_steps: Count | None = None  # Steps per env per update; left out, 2048 / num-envs.
     num_minibatches: Count = 8  # Gradient steps per epoch.
     update_epochs: Count = 10  # Passes over each rollout.
-    learning_rate: NonNegative = 6e-4  # Adam's step size.
+    learning_rate: NonNegative = 5e-4  # Adam's step size.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
     max_grad_norm: NonNegative = 0.5  # Scale gradients down to this norm; 0 turns it off.
 
     hidden_sizes: tuple[Size, ...] = (64, 64)  # Widths of the hidden layers.
     shared_trunk: bool = False  # Policy and value share their hidden layers.
-    log_std_init: Annotated[float, -20, 20] = -0.7  # The policy's log standard deviation at the start.
+    log_std_init: Annotated[float, -20, 20] = -0.8  # The policy's log standard deviation at the start.
     scale_actions: bool = True  # Map the policy's [-1, 1] onto the task's bounds, where they are finite.
     norm_obs: bool = True  # Standardise observations with running statistics.
     norm_reward: bool = True  # Divide rewards by the running spread of the discounted return.

@@ -74,7 +74,7 @@ class Args:
     tau: Annotated[float, 1e-30, 1] = 0.04  # How far the target critics move towards the critics at a time.
     target_network_frequency: Count = 1  # Critic updates between moves of the targets.
     autotune: bool = True  # Learn the temperature alpha, steering the policy's entropy to its target.
-    alpha: NonNegative = 0.2  # The temperature under --no-autotune.
+    alpha: NonNegative = 0.001  # The temperature under --no-autotune. This suits normalised rewards, and 0.2 raw ones.
     alpha_init: Positive = 0.01  # The temperature's first value under --autotune.
     target_entropy: Real | None = None  # The entropy to steer to; left out, entropy-per-dim x the action dimension.
     entropy_per_dim: Real = -0.5  # The target entropy for each dimension of the action.
@@ -139,8 +139,8 @@ class Args:
 
 REFERENCE = {
     "num_envs": 1, "updates_per_step": 1.0, "actor_catch_up": True, "tau": 0.005, "policy_lr": 3e-4, "q_lr": 1e-3,
-    "anneal_lr": False, "alpha_init": 1.0, "entropy_per_dim": -1.0, "hidden_sizes": (256, 256), "norm_obs": False,
-    "norm_reward": False,
+    "anneal_lr": False, "alpha": 0.2, "alpha_init": 1.0, "entropy_per_dim": -1.0, "hidden_sizes": (256, 256),
+    "norm_obs": False, "norm_reward": False,
 }  # fmt: skip
 
 # ======== 2. Networks ========

@@ -175,8 +175,8 @@ def test_mistakes_get_a_message(run, capsys, typed, message):
 
 
 def test_the_tour_needs_neither_matplotlib_nor_torch():
-    code = "import sys; sys.modules.update(matplotlib=None, torch=None); import gae_gridworld; gae_gridworld.main()"
-    result = python("-c", code)
+    code = "import sys; sys.modules['matplotlib'] = None; import gae_gridworld; gae_gridworld.main()"
+    result = python("-c", f"{code}; assert 'torch' not in sys.modules")
     assert (result.returncode, result.stderr) == (0, "")
     tags = EventAccumulator(str(next(Path("runs").iterdir()))).Reload().Tags()
     assert tags["images"] == ["values"] and {"compare/MC", "bias-variance/MSE", "control/learned"} <= {*tags["scalars"]}
