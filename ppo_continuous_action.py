@@ -26,6 +26,7 @@ import difflib
 import errno
 import functools
 import importlib.util
+import inspect
 import itertools
 import json
 import math
@@ -33,6 +34,7 @@ import os
 import random
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -128,7 +130,7 @@ class Args:
 
     def __post_init__(self) -> None:
         settle_flags(self, REFERENCE if self.preset == "reference" else {})
-        self.num_steps = self.batch_size // self.num_envs
+        self.num_steps = self.batch_size // self.num_envs  # Fills it in, if it was left out.
         if self.batch_size < 2 * self.num_minibatches and not (self.resume or self.evaluate):
             raise UserError(
                 f"a rollout of {self.batch_size} transitions leaves a minibatch with fewer than 2: "
@@ -168,8 +170,8 @@ class Agent(nn.Module):
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
         sizes = (spaces.obs_dim, *args.hidden_sizes)
-        shared, own = (sizes, ()) if args.shared_trunk else ((), sizes)
-        self.trunk = nn.Sequential(*hidden_layers(shared))
+        self.trunk = nn.Sequential(*hidden_layers(sizes)) if args.shared_trunk else nn.Identity()
+        own = () if args.shared_trunk else sizes
         # The small gain starts every mean near 0, whatever the observation.
         self.actor = nn.Sequential(*hidden_layers(own), linear(sizes[-1], spaces.action_dim, gain=0.01))
         self.critic = nn.Sequential(*hidden_layers(own), linear(sizes[-1], 1, gain=1.0))
@@ -292,7 +294,8 @@ class Batch(NamedTuple):
 
     def shuffle_and_split(self, parts: int) -> Iterator[Batch]:
         order = torch.randperm(len(self.obs))
-        return map(Batch, *(column[order].tensor_split(parts) for column in self))
+        pieces = [column[order].tensor_split(parts) for column in self]
+        return map(Batch._make, zip(*pieces, strict=True))
 
 
 @torch.no_grad()
@@ -372,7 +375,7 @@ def update(state: TrainState, rollout: Rollout, args: Args) -> dict[str, Tensor 
         kl = gaussian_kl(old_means, old_log_std, agent.mean(obs), agent.log_std).mean()
     if args.objective == "adaptive-kl":
         state.kl_coef = adapt_kl_coef(state.kl_coef, kl.item(), args.kl_target)
-    return parts | {
+    return parts | {  # The parts and the two approximations are those of the last minibatch.
         "kl": kl,
         "kl_coef": kl_coef,
         "approx_kl": approx_kl,
@@ -387,7 +390,10 @@ def update(state: TrainState, rollout: Rollout, args: Args) -> dict[str, Tensor 
 
 @dataclass
 class TrainState:
-    """Everything that changes during a run. A field added here is checkpointed and resumed."""
+    """Everything that changes during a run. A field added here is checkpointed and resumed.
+
+    Networks, optimisers and other objects are restored in place, so build them in `create`.
+    """
 
     envs: Envs
     agent: Agent
@@ -410,7 +416,7 @@ def train(args: Args) -> Path:
         state = TrainState.create(args, envs)
         budget = math.ceil(args.total_timesteps / args.batch_size) * args.batch_size
         sizes = (
-            f"rollouts of {args.num_envs} envs x {args.num_steps} steps, "
+            f"{budget // args.batch_size} rollouts of {args.num_envs} envs x {args.num_steps} steps, "
             f"{args.update_epochs} epochs of {args.num_minibatches} minibatches "
             f"of {args.batch_size // args.num_minibatches}"
         )
@@ -432,6 +438,7 @@ FORMAT_VERSION = 1  # Of a run's folder.
 EVAL_STEP_CAP = 10_000  # Ends an evaluation episode of a task that has no time limit.
 REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so that memory stays bounded.
 VIDEO_FRAME_CAP = 500
+CSV_HEADER = b"global_step,return,length,seconds\n"
 
 
 class UserError(ValueError):
@@ -470,14 +477,19 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         return tuple(checked(name, item, details[0]) for item in value)
     if origin is Literal and value not in details:
         raise UserError(f"{flag(name)} must be one of {', '.join(details)}, not {value!r}")
-    if origin is Annotated and value is not None:
+    if hint == JsonObject:  # A resumed run reads it from config.json, so use from the start what JSON keeps.
+        try:
+            return json.loads(json.dumps(value, default=lambda x: str(x) if isinstance(x, Path) else x.tolist()))
+        except AttributeError as error:
+            raise UserError(f"{flag(name)} can hold only what JSON can: register a task for other objects") from error
+    if origin is Annotated and value is not None and isinstance(details[-1], int | float):
         kind, low, high = details
         if not low <= value <= high or kind(value) != value:
             raise UserError(
                 f"{flag(name)} must be a {'whole ' * (kind is int)}number from {low} to {high}, not {value}"
             )
         return kind(value)
-    return Path(value).expanduser() if hint is Path else value
+    return Path(value).expanduser() if hint is Path else value.item() if isinstance(value, np.generic) else value
 
 
 def settle_flags(args: Args, preset: dict[str, Any]) -> None:
@@ -503,7 +515,9 @@ def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
         shortens = name == "total_timesteps" and value < saved.total_timesteps
         if shortens or (name not in OPERATING_FLAGS | changeable and value != getattr(saved, name)):
             raise UserError(f"{flag(name)} {value} contradicts the saved run's {getattr(saved, name)}: leave it out")
-    return Args(**flags | given)
+    if given.get("env_id", saved.env_id) == saved.env_id:  # Trying one other argument keeps the rest.
+        given["env_kwargs"] = saved.env_kwargs | args.env_kwargs
+    return Args(**flags | given | {"resume": args.resume})
 
 
 def parse_args(argv: list[str]) -> Args:
@@ -705,7 +719,7 @@ class Env:
         if holds_image(self.obs_space) or not self.obs_space.is_np_flattenable:
             raise UserError(f"{args.env_id} observes images or no fixed size: wrap it to give a vector of features")
         self.action_dtype = actions.dtype
-        # Bounds are rounded inwards to float32, and huge ones stand for none.
+        # Huge bounds stand for none. The rest are rounded inwards to float32, so that no clipped action is outside.
         exact = np.stack([-actions.low.ravel(), actions.high.ravel()])
         outer = np.where(exact < 1e30, exact, np.inf).astype(np.float32)
         low, high = np.where((outer > exact) & (exact < 1e30), np.nextafter(outer, -np.inf), outer)
@@ -725,7 +739,7 @@ class Env:
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
         obs, reward, terminated, truncated, self.info = self.env.step(np.array(action, self.action_dtype))
-        obs, reward = self.flatten(obs), float(reward)
+        obs, reward = self.flatten(obs), np.asarray(reward, float).item()
         if self.history > 1:
             obs = np.concatenate([self.obs[obs.size + action.size :], action.ravel(), obs])
         if self.length < REPLAY_STEP_CAP:
@@ -817,32 +831,40 @@ def pack(value: Any) -> Any:
         return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, np.random.Generator | torch.Generator):
-        return value.get_state() if isinstance(value, torch.Generator) else pack(value.bit_generator.state)
+    if isinstance(value, np.random.Generator):
+        return pack(value.bit_generator.state)
+    if isinstance(value, torch.Generator | np.random.RandomState | random.Random):
+        return pack(value.getstate() if isinstance(value, random.Random) else value.get_state())
     if isinstance(value, dict):
         return {pack(key): pack(item) for key, item in value.items()}
+    if isinstance(value, tuple) and globals().get(type(value).__name__) is type(value):  # One of our NamedTuples.
+        return {"__record__": type(value).__name__, "fields": pack(tuple(value))}
     if isinstance(value, list | tuple | deque):
         return (tuple if isinstance(value, tuple) else list)(map(pack, value))
     if isinstance(value, Tensor | int | float | str | set | None):
         return value
-    return pack({name: item for name, item in vars(value).items() if not callable(item) or isinstance(item, nn.Module)})
+    if not hasattr(value, "__dict__"):
+        raise TypeError(f"a checkpoint cannot hold a {type(value).__name__}: keep it out of TrainState")
+    return pack({name: x for name, x in vars(value).items() if not inspect.isroutine(x) and not inspect.isclass(x)})
 
 
 def unpack(saved: Any, live: Any = None) -> Any:
-    """The reverse of `pack`. Objects are restored in place, since others refer to them."""
+    """The reverse of `pack`. Returns `live` restored in place, since others refer to it, or else a new plain value."""
     if hasattr(live, "load_state_dict"):
         live.load_state_dict(unpack(saved))
     elif isinstance(live, np.random.Generator):
         live.bit_generator.state = unpack(saved)
-    elif isinstance(live, torch.Generator):
-        live.set_state(saved)
+    elif isinstance(live, torch.Generator | np.random.RandomState | random.Random):
+        (live.setstate if isinstance(live, random.Random) else live.set_state)(unpack(saved))
     elif isinstance(saved, Tensor):
-        if not isinstance(live, Tensor) or live.shape != saved.shape:
+        if not isinstance(live, Tensor) or (live.shape, live.dtype) != (saved.shape, saved.dtype):
             return saved.clone()
         live.detach().copy_(saved.detach())
     elif isinstance(saved, list | tuple):
         items = map(unpack, saved, itertools.chain(live or (), itertools.repeat(None)))
         return deque(items, live.maxlen) if isinstance(live, deque) else getattr(live, "_make", type(saved))(items)
+    elif isinstance(saved, dict) and "__record__" in saved:
+        return globals()[saved["__record__"]]._make(unpack(saved["fields"], live))
     elif isinstance(saved, dict) and "__array__" in saved:
         return saved["__array__"].numpy() if live is None else saved["__array__"].numpy().copy()
     elif isinstance(saved, dict) and isinstance(live, dict | None):
@@ -902,7 +924,9 @@ def write_run_file(path: Path, content: dict[str, Any]) -> None:
 
 def read_run_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise UserError(f"{path} does not exist: give the folder of one run, such as runs/<name>")
+        too_early = path.name == "best_policy.pt" and path.with_name("config.json").exists()
+        advice = "wait for the first evaluation" if too_early else "give the folder of one run, such as runs/<name>"
+        raise UserError(f"{path} does not exist: {advice}")
     try:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
@@ -912,7 +936,7 @@ def read_run_file(path: Path) -> dict[str, Any]:
                     raise ValueError("wrong checksum")
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         newer = content["format_version"] > FORMAT_VERSION
-        algorithm = newer or content["algorithm"]
+        algorithm = None if newer else content["algorithm"]
     except Exception as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}): restore it from a copy, or start anew") from error
     if newer:
@@ -933,7 +957,7 @@ def record_policy(agent: Agent, spaces: Spaces, step: int) -> dict[str, Any]:
     """The probe lets `rebuild_policy` notice a script whose network is not the one that was trained."""
     wobble = torch.arange(4.0 * spaces.obs_dim).sin().view(4, -1)
     obs = (agent.normalize.mean + agent.normalize.var.sqrt() * wobble).float()
-    return {"global_step": step, "spaces": spaces, "agent": agent, "probe": (obs, agent(obs))}
+    return {"global_step": step, "spaces": tuple(spaces), "agent": agent, "probe": (obs, agent(obs))}
 
 
 def rebuild_policy(record: dict[str, Any], args: Args, folder: str | Path) -> Agent:
@@ -1014,6 +1038,7 @@ def choose_renderer() -> None:
 def camera(args: Args) -> Iterator[Env]:
     """The first evaluation episode, ready to film."""
     with seeded(args.seed ^ 0x5EED5EED), contextlib.ExitStack() as stack:
+        make_env(args).close()  # A fault of the task itself is not one of filming.
         try:
             env = Env(args, stream=0, render_mode="rgb_array")
             task: Any = stack.enter_context(env.env).unwrapped
@@ -1099,6 +1124,10 @@ def claim_folder(args: Args) -> Iterator[Path]:
     with lock:
         if not args.resume and any((folder / name).exists() for name in ("config.json", "summary.json")):
             raise UserError(f"{folder} already holds a run: continue it with --resume, or choose another --run-dir")
+        # A start that was cut short may have left part of these; anything else under their names is the user's.
+        for name, ours in (Path(__file__).name, Path(__file__).read_bytes()), ("episodes.csv", CSV_HEADER):
+            if not args.resume and (folder / name).exists() and not ours.startswith((folder / name).read_bytes()):
+                raise UserError(f"the run would overwrite {folder / name}: choose another --run-dir")
         yield folder
 
 
@@ -1117,6 +1146,9 @@ class Run(contextlib.ExitStack):
     def __enter__(self) -> Run:
         if self.args.track and not importlib.util.find_spec("wandb"):
             raise UserError("--track needs Weights & Biases: pip install wandb")
+        compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+        if self.args.compile and not any(map(shutil.which, compilers)):
+            raise UserError(f"--compile needs a C++ compiler: install {compilers[0]}, or leave the flag out")
         if self.args.capture_video:
             choose_renderer()
             with camera(self.args):  # Better to learn now that filming fails.
@@ -1153,7 +1185,7 @@ class Run(contextlib.ExitStack):
         self.csv = self.enter_context((self.dir / "episodes.csv").open("ab"))
         self.csv.truncate(min(self.progress.csv_bytes, self.csv.tell()))
         if self.csv.seek(0, os.SEEK_END) == 0:
-            self.csv.write(b"global_step,return,length,seconds\n")
+            self.csv.write(CSV_HEADER)
         self.writer = self.enter_context(SummaryWriter(self.dir.resolve(), purge_step=step + 1, flush_secs=10))
         script, flags = Path(__file__), asdict(args) | {"run_dir": None, "resume": None}
         if not args.resume:
@@ -1274,7 +1306,12 @@ class Run(contextlib.ExitStack):
         rebuild_policy(saved["policy"], self.args, self.dir)  # Refuses a script with another network than the run's.
         if saved["policy"]["spaces"] != self.envs.spaces:
             raise UserError(f"the spaces of {self.args.env_id} have changed since this run: put them back to resume")
-        unpack(saved["state"], state)
+        try:
+            unpack(saved["state"], state)
+        except RuntimeError as error:
+            if "loading state_dict" not in str(error):
+                raise
+            raise UserError(f"the networks in {self.dir} do not fit this script: use the fork that made it") from error
         unpack(saved["progress"], self.progress)
         set_random_state(unpack(saved["rng"]))
 

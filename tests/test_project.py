@@ -6,9 +6,10 @@ import pkgutil
 import re
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, curves, python
 from packaging.requirements import Requirement
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -55,3 +56,21 @@ def test_every_flag_is_in_the_docs(script):
     docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in (script.ALGORITHM, "runs"))
     flags = {script.flag(field.name) for field in dataclasses.fields(script.Args)}
     assert flags - set(re.findall(r"--[a-z-]+", docs)) == set()
+
+
+def test_the_fork_in_the_docs_applies_and_trains():
+    source = (ROOT / "ppo_continuous_action.py").read_text()
+    for hunk in re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs/fork-a-script.md").read_text()):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    Path("fork.py").write_text(source)
+    flags = "--env-id Pendulum-v1 --total-timesteps 4096 --eval-episodes 1 --learning-rate 0.1 --bound-coef 1e-6"
+    assert python("fork.py", *flags.split(), "--run-dir", "run").returncode == 0
+    assert max(value for _, value in curves(Path("run"))["losses/bound_loss"]) > 0
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import random
 import shlex
 import shutil
 import signal
@@ -166,7 +167,10 @@ def test_the_other_algorithms_run_is_refused():
 
 def test_numpy_scalars_as_flags_still_load(script):
     rate = {"learning_rate" if script is ppo else "q_lr": np.float64(1e-3)}
-    folder = train(script, seed=np.int64(3), gamma=np.float32(0.5), **rate)
+    others = {"anneal_lr": np.False_, "env_kwargs": {"offset": np.float32(2)}}
+    folder = train(script, seed=np.int64(3), gamma=np.float32(0.5), **rate, **others)
+    saved = json.loads((folder / "config.json").read_text())["args"]
+    assert saved["anneal_lr"] is False and saved["env_kwargs"] == {"offset": 2}
     assert summary(script.train(script.Args(resume=folder, total_timesteps=256)))["global_step"] == 256
 
 
@@ -193,6 +197,40 @@ def test_any_field_of_the_state_is_restored(tmp_path):
     ppo.unpack(ppo.read_run_file(tmp_path / "state.pt")["state"], live)
     assert same(ppo.pack(live), ppo.pack(saved)) and live.networks[0] is network and live.window.maxlen == 3
     assert live.array.tolist() == [4, 3, 2, 1, 0] and live.generator.random() == saved.generator.random()
+
+
+def test_fields_that_forks_add_are_restored(tmp_path):
+    class Noise:
+        def __init__(self, seed):
+            self.streams, self.kind = [random.Random(seed), np.random.RandomState(seed)], float
+
+        def __call__(self):
+            return [stream.random() for stream in self.streams]
+
+    rollout = ppo.Rollout(*torch.arange(6.0))
+    saved = {"noise": [Noise(1)], "last": rollout, "older": deque([rollout]), "scale": torch.tensor(0.7)}
+    live = {"noise": [Noise(2)], "last": None, "older": deque(), "scale": torch.tensor(0)}
+    ppo.write_run_file(tmp_path / "state.pt", {"state": saved})
+    ppo.unpack(ppo.read_run_file(tmp_path / "state.pt")["state"], live)
+    assert live["noise"][0]() == saved["noise"][0]() and live["scale"] == saved["scale"]
+    assert live["last"].rewards == live["older"][0].rewards == 3
+    with pytest.raises(TypeError, match="cannot hold a complex"):
+        ppo.pack({"field": 1j})
+
+
+def test_a_script_with_other_critics_is_refused(monkeypatch):
+    folder, mlp = train(sac), sac.mlp
+    monkeypatch.setattr(sac, "mlp", lambda *sizes: mlp(sizes[0], 7, 1) if sizes[-1] == 1 else mlp(*sizes))
+    with pytest.raises(sac.UserError, match="fork"):
+        sac.train(sac.Args(resume=folder, total_timesteps=256))
+
+
+@pytest.mark.parametrize("name", ["ppo_continuous_action.py", "episodes.csv"])
+def test_a_new_run_overwrites_no_file_of_the_users(name):
+    Path(name).write_text("mine")
+    with pytest.raises(ppo.UserError, match=f"would overwrite {name}"):
+        train(ppo, run_dir=".")
+    assert Path(name).read_text() == "mine"
 
 
 @pytest.mark.parametrize("stored", sorted((ROOT / "tests/fixtures").glob("format-*/*")), ids=lambda path: path.name)

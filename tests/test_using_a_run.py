@@ -43,6 +43,13 @@ def test_evaluate_scores_the_latest_the_best_and_the_sampled_policy(script, caps
         scored(script, capsys, folder, "--env-id", "Hopper-v5")
 
 
+def test_evaluating_with_one_more_argument_keeps_the_saved_ones(capsys):
+    folder = train(ppo, env_id="Pendulum-v1", env_kwargs={"g": 2.0})
+    trained = scored(ppo, capsys, folder)
+    assert scored(ppo, capsys, folder, "--env-kwargs", '{"max_episode_steps": 200}') == trained
+    assert scored(ppo, capsys, folder, "--env-kwargs", '{"g": 9}') != trained
+
+
 def test_success_rate_and_sampling(script, capsys):
     rate = {"learning_rate": 0.01} if script is ppo else {"updates_per_step": 0.5, "policy_lr": 0.01, "q_lr": 0.01}
     folder = train(script, env_id="toy_envs:Aim-v0", total_timesteps=1000, gamma=0, **rate)
