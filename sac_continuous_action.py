@@ -949,19 +949,21 @@ def seeded(seed: int) -> Iterator[None]:
 def write_run_file(path: Path, content: dict[str, Any]) -> None:
     """Write beside the file and then swap, so that a kill or a full disk leaves the old one good."""
     content = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM} | content
+    content = content if path.suffix == ".json" else pack(content)
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
             if path.suffix == ".json":
                 file.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
             else:
-                torch.save(pack(content), file)
+                torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as an obscure RuntimeError.
         partial.unlink(missing_ok=True)
-        raise UserError(f"cannot write {path} ({error.__context__ or error}): free some space, then resume") from error
+        cause = getattr(error, "strerror", "the disk seems full")
+        raise UserError(f"cannot write {path} ({cause}): free some space, then --resume") from error
 
 
 def read_run_file(path: Path) -> dict[str, Any]:
@@ -1369,7 +1371,13 @@ class Run(contextlib.ExitStack):
             print(f"video: {film(frozen(state.agent, step), self.args, self.dir, step)}")
 
 
+def disk_is_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def main() -> None:
+    # TensorBoard's thread hands its error on to this one, so it need not print it too.
+    threading.excepthook = lambda hook: disk_is_full(hook.exc_value) or threading.__excepthook__(hook)
     try:
         args = parse_args(sys.argv[1:])
         with tempfile.TemporaryDirectory() if args.compile else contextlib.nullcontext(tempfile.gettempdir()) as cache:
@@ -1382,7 +1390,7 @@ def main() -> None:
         sys.unraisablehook = lambda _: None  # A half-built renderer would add a traceback as it is collected.
         sys.exit(f"error: {error}")
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not disk_is_full(error):
             raise
         sys.exit(f"error: {error.strerror}. The last checkpoint is good: free some space, then --resume")
     except KeyboardInterrupt:

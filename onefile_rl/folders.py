@@ -1,5 +1,6 @@
 """Reading a run's folder. docs/runs.md has the format."""
 
+import csv
 import json
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,10 @@ def read_episodes(folder: Path) -> np.ndarray:
     """Rows of global_step, return, seconds. A live run's unfinished last line is left out."""
     path = folder / "episodes.csv"
     try:
-        header, *rows = path.read_text(encoding="utf-8-sig").split("\n")[:-1]
-        columns = [header.split(",").index(name) for name in ("global_step", "return", "seconds")]
+        finished, lines = (folder / "summary.json").exists(), path.read_text(encoding="utf-8-sig").split("\n")
+        header, *rows = lines if finished else lines[:-1]
+        names = [name.strip().lower() for name in next(csv.reader([header]))]
+        columns = [names.index(name) for name in ("global_step", "return", "seconds")]
         rows = [row for row in rows if row.strip(", ")]
         return np.loadtxt(rows, delimiter=",", quotechar='"', usecols=columns, ndmin=2) if rows else np.empty((0, 3))
     except (ValueError, OSError) as error:

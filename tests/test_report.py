@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT
 
 from onefile_rl import cli, errors, stats
+from onefile_rl.folders import read_episodes
 
 
 def make_run(task, seed, score, **flags):
@@ -15,7 +16,8 @@ def make_run(task, seed, score, **flags):
     flags = {"env_id": task, "seed": seed, "checkpoint_every": seed} | flags
     config = {"format_version": 1, "algorithm": "ppo", "script": "ppo_continuous_action.py", "args": flags}
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "episodes.csv").write_text("global_step,return,length,seconds\n10,1,10,1\n20,2,10,2\n30,")
+    half_written = "30," if score is None else ""
+    (folder / "episodes.csv").write_text(f"global_step,return,length,seconds\n10,1,10,1\n20,2,10,2\n{half_written}")
     if score is not None:
         summary = {"global_step": 20, "seconds": 2, "train_return": None, "eval_return": score}
         (folder / "summary.json").write_text(json.dumps(summary))
@@ -89,3 +91,10 @@ def test_no_runs_and_a_missing_extra_are_refused(monkeypatch):
     monkeypatch.setattr(errors, "find_spec", lambda name: None)
     with pytest.raises(errors.UserError, match="pip install matplotlib scipy"):
         cli.run(["report", "."])
+
+
+def test_only_a_live_run_loses_a_last_line_that_has_no_end(tmp_path):
+    (tmp_path / "episodes.csv").write_text('"global_step","return","length","seconds"\r\n3,1.5,3,0.1\r\n6,2.5,3,0.2')
+    assert read_episodes(tmp_path).tolist() == [[3, 1.5, 0.1]]
+    (tmp_path / "summary.json").touch()
+    assert read_episodes(tmp_path).tolist() == [[3, 1.5, 0.1], [6, 2.5, 0.2]]
