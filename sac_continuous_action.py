@@ -1089,6 +1089,9 @@ def camera(args: Args) -> Iterator[Env]:
             if hasattr(task, "mujoco_renderer"):  # Small and plain frames are ten times as fast in software.
                 task.mujoco_renderer.width, task.mujoco_renderer.height = 320, 240
                 task.model.light_castshadow[:] = task.model.mat_reflectance[:] = task.model.vis.quality.offsamples = 0
+                cameras = [task.model.camera(index).name for index in range(task.model.ncam)]
+                if "track" in cameras and not {"camera_id", "camera_name"} & args.env_kwargs.keys():
+                    task.mujoco_renderer.camera_id = cameras.index("track")  # gymnasium's default stands still.
             env.reset(episode=0)
             with warnings.catch_warnings(action="ignore"):
                 np.asarray(env.env.render(), np.uint8)

@@ -84,3 +84,15 @@ def test_tracking_offline_writes_the_curves_inside_the_folder(tmp_path):
     (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert b"charts/episodic_return" in record.read_bytes() and b"losses/value_loss" in record.read_bytes()
     assert not [path for path in (tmp_path / "home").rglob("*") if path.is_file()]
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")
+def test_the_camera_follows_the_robot():
+    code = """if True:
+        import ppo_continuous_action as ppo
+        with ppo.camera(ppo.Args()) as env:
+            task = env.env.unwrapped
+            task.set_state(task.data.qpos + ([20] + [0] * 8), task.data.qvel)
+            frame = env.env.render().astype(int)
+        print((frame[..., 0] - frame[..., 2] > 40).sum())"""
+    assert int(python("-c", code, MUJOCO_GL="osmesa").stdout) > 200  # The cheetah is orange, and the floor grey.
