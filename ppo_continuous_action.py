@@ -206,8 +206,8 @@ class Agent(nn.Module):
 
 def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
     """log π(a) = -Σ [(a - μ)² / 2σ² + log σ + ½ log 2π].  [B, A], [B, A], [A] -> [B]"""
-    z = (actions - mean) * torch.exp(-log_std)
-    return -0.5 * z.square().sum(-1) - (log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
+    z = (actions - mean) / log_std.exp()
+    return -0.5 * (z * z).sum(-1) - (log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
 def gaussian_entropy(log_std: Tensor) -> Tensor:
@@ -234,7 +234,7 @@ def compute_gae(
     decays = gamma * gae_lambda * terminated.logical_or(truncated).logical_not().to(deltas.dtype)
     backwards = [torch.zeros_like(deltas[0])]
     for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
-        backwards.append(delta + decay * backwards[-1])
+        backwards.append(delta.addcmul(decay, backwards[-1]))
     advantages = torch.stack(backwards[1:]).flip(0)
     return advantages, advantages + values
 
@@ -253,7 +253,7 @@ def compute_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip
     """L = ½ mean (V - target)²; with a clip, the worse of V and V held within that of V_old.  All [B] -> []"""
     errors = (values - targets).square()
     if clip is not None:
-        held = old_values + (values - old_values).clamp(-clip, clip)
+        held = values.clamp(old_values - clip, old_values + clip)
         errors = torch.maximum(errors, (held - targets).square())
     return 0.5 * errors.mean()
 
@@ -301,12 +301,16 @@ class Batch(NamedTuple):
 @torch.no_grad()
 def collect(agent: Agent, envs: Envs, args: Args) -> Rollout:
     """Only the actor runs at each step: values and log-probabilities are cheaper in one batch afterwards."""
-    steps = []
-    for _ in range(args.batch_size // args.num_envs):
-        agent.normalize.update(envs.obs)
-        obs = agent.normalize(envs.obs)
-        actions = agent.sample(obs)  # Stored as drawn, so that the ratio starts at 1; only the env's copy is clipped.
-        steps.append((obs, actions, *envs.step(agent.to_task_units(actions))))
+    steps, unseen, length = [], [], args.batch_size // args.num_envs
+    with torch.inference_mode():  # Less overhead per call than no_grad.
+        for t in range(length):
+            unseen.append(envs.obs)
+            if t in (0, length - 1) or len(unseen) * args.num_envs >= 32:  # With few envs, gather a batch first.
+                agent.normalize.update(torch.cat(unseen))
+                unseen.clear()
+            obs = agent.normalize(envs.obs)
+            actions = agent.sample(obs)  # Stored as drawn, so the ratio starts at 1. Only the env's copy is clipped.
+            steps.append((obs, actions, *envs.step(agent.to_task_units(actions))))
     obs, actions, next_obs, rewards, terminated, truncated = map(torch.stack, zip(*steps, strict=True))
     agent.scale_reward.update(rewards, terminated | truncated)
     return Rollout(obs, actions, agent.normalize(next_obs), agent.scale_reward(rewards), terminated, truncated)
@@ -561,15 +565,15 @@ class RunningMoments(nn.Module):
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
         self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
+        self.shift, self.scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))  # Mean and 1/std, to use.
 
     def add(self, rows: Tensor) -> None:
         count, mean, var = self.count.add_(len(rows)), self.mean, self.var
         deviations = rows - mean
         mean.addcdiv_(deviations.sum(0), count)
         var.addcdiv_((deviations * (rows - mean) - var).sum(0), count)
-
-    def standardize(self, x: Tensor) -> Tensor:
-        return (x * (self.var + 1e-8).rsqrt().float()).clamp(-10, 10)
+        self.shift.copy_(mean)
+        self.scale.copy_((var + 1e-8).rsqrt())
 
 
 class ObsNormalizer(RunningMoments):
@@ -578,7 +582,7 @@ class ObsNormalizer(RunningMoments):
             self.add(obs)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.standardize(obs.float() - self.mean.float()) if self.enabled else obs.float()
+        return ((obs.float() - self.shift) * self.scale).clamp(-10, 10) if self.enabled else obs.float()
 
 
 class RewardScaler(RunningMoments):
@@ -600,7 +604,7 @@ class RewardScaler(RunningMoments):
             self.add(torch.cat(sums)[:, None])
 
     def forward(self, rewards: Tensor) -> Tensor:
-        return self.standardize(rewards) if self.enabled else rewards
+        return (rewards * self.scale).clamp(-10, 10) if self.enabled else rewards
 
 
 class ActionScaler(nn.Module):
@@ -616,7 +620,7 @@ class ActionScaler(nn.Module):
 
     def forward(self, actions: Tensor) -> Tensor:
         actions = torch.addcmul(self.center, self.radius, actions).clamp(self.low, self.high)
-        return actions.reshape(actions.shape[:-1] + self.shape)
+        return actions if len(self.shape) == 1 else actions.reshape(actions.shape[:-1] + self.shape)
 
 
 def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
@@ -630,8 +634,10 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float
     """One step down the loss. Only the optimiser's first group of parameters is clipped."""
     optimizer.zero_grad()
     loss.backward()
-    if max_grad_norm:
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_grad_norm, foreach=True)
+    if max_grad_norm:  # As nn.utils.clip_grad_norm_, in half the time.
+        grads = [weight.grad for weight in optimizer.param_groups[0]["params"] if weight.grad is not None]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        torch._foreach_mul_(grads, (max_grad_norm / (norm + 1e-6)).clamp(max=1))
     optimizer.step()
 
 
@@ -767,7 +773,7 @@ class Envs:
     def observe(self) -> None:
         obs = np.array([env.obs for env in self.envs])
         require_finite(self.global_step, {"an observation": obs}, "check the env")
-        self.obs = torch.as_tensor(obs, device=self.device)
+        self.obs = torch.from_numpy(obs).to(self.device)
 
     def step(self, actions: Tensor) -> tuple[Tensor, ...]:
         """Returns next_obs, rewards, terminated, truncated, all from before any reset. Act on `self.obs` next."""
@@ -793,7 +799,7 @@ class Envs:
                 env.reset(env.episode + 1)
         self.observe()
         arrays = next_obs, rewards.astype(np.float32), terminated, truncated
-        return tuple(torch.as_tensor(array, device=self.device) for array in arrays)
+        return tuple(torch.from_numpy(array).to(self.device) for array in arrays)
 
     def state_dict(self) -> dict[str, Any]:
         records = [(env.episode, np.array(env.actions), env.length, env.total_reward, env.obs) for env in self.envs]

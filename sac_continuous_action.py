@@ -349,7 +349,7 @@ class PrioritizedBuffer(ReplayBuffer):
         self.highest = state["highest"]
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def collect(state: TrainState, args: Args) -> None:
     """One step of every env, into the buffer."""
     agent, envs, obs = state.agent, state.envs, state.envs.obs
@@ -603,15 +603,15 @@ class RunningMoments(nn.Module):
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
         self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
+        self.shift, self.scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))  # Mean and 1/std, to use.
 
     def add(self, rows: Tensor) -> None:
         count, mean, var = self.count.add_(len(rows)), self.mean, self.var
         deviations = rows - mean
         mean.addcdiv_(deviations.sum(0), count)
         var.addcdiv_((deviations * (rows - mean) - var).sum(0), count)
-
-    def standardize(self, x: Tensor) -> Tensor:
-        return (x * (self.var + 1e-8).rsqrt().float()).clamp(-10, 10)
+        self.shift.copy_(mean)
+        self.scale.copy_((var + 1e-8).rsqrt())
 
 
 class ObsNormalizer(RunningMoments):
@@ -620,7 +620,7 @@ class ObsNormalizer(RunningMoments):
             self.add(obs)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.standardize(obs.float() - self.mean.float()) if self.enabled else obs.float()
+        return ((obs.float() - self.shift) * self.scale).clamp(-10, 10) if self.enabled else obs.float()
 
 
 class RewardScaler(RunningMoments):
@@ -642,7 +642,7 @@ class RewardScaler(RunningMoments):
             self.add(torch.cat(sums)[:, None])
 
     def forward(self, rewards: Tensor) -> Tensor:
-        return self.standardize(rewards) if self.enabled else rewards
+        return (rewards * self.scale).clamp(-10, 10) if self.enabled else rewards
 
 
 class ActionScaler(nn.Module):
@@ -658,7 +658,7 @@ class ActionScaler(nn.Module):
 
     def forward(self, actions: Tensor) -> Tensor:
         actions = torch.addcmul(self.center, self.radius, actions).clamp(self.low, self.high)
-        return actions.reshape(actions.shape[:-1] + self.shape)
+        return actions if len(self.shape) == 1 else actions.reshape(actions.shape[:-1] + self.shape)
 
 
 def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
@@ -672,8 +672,10 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float
     """One step down the loss. Only the optimiser's first group of parameters is clipped."""
     optimizer.zero_grad()
     loss.backward()
-    if max_grad_norm:
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_grad_norm, foreach=True)
+    if max_grad_norm:  # As nn.utils.clip_grad_norm_, in half the time.
+        grads = [weight.grad for weight in optimizer.param_groups[0]["params"] if weight.grad is not None]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        torch._foreach_mul_(grads, (max_grad_norm / (norm + 1e-6)).clamp(max=1))
     optimizer.step()
 
 
@@ -809,7 +811,7 @@ class Envs:
     def observe(self) -> None:
         obs = np.array([env.obs for env in self.envs])
         require_finite(self.global_step, {"an observation": obs}, "check the env")
-        self.obs = torch.as_tensor(obs, device=self.device)
+        self.obs = torch.from_numpy(obs).to(self.device)
 
     def step(self, actions: Tensor) -> tuple[Tensor, ...]:
         """Returns next_obs, rewards, terminated, truncated, all from before any reset. Act on `self.obs` next."""
@@ -835,7 +837,7 @@ class Envs:
                 env.reset(env.episode + 1)
         self.observe()
         arrays = next_obs, rewards.astype(np.float32), terminated, truncated
-        return tuple(torch.as_tensor(array, device=self.device) for array in arrays)
+        return tuple(torch.from_numpy(array).to(self.device) for array in arrays)
 
     def state_dict(self) -> dict[str, Any]:
         records = [(env.episode, np.array(env.actions), env.length, env.total_reward, env.obs) for env in self.envs]

@@ -32,7 +32,7 @@ def measure(script: Any, folder: Path, trial: dict[str, int]) -> str:
     args = script.Args(env_id="Humanoid-v5", run_dir=folder / "run", cuda=False)
     run_seconds, saving, growth = summary["seconds"] / summary["global_step"] * args.total_timesteps, 0.0, 0.0
     with script.Run(args) as run:
-        state = script.TrainState.create(args, run.envs, *[args.buffer_size] * (script is sac))
+        state = script.TrainState.create(args, run.envs, *([args.buffer_size] if script is sac else []))
         run.start(state, args.total_timesteps, "")
         for step in range(args.checkpoint_every, args.total_timesteps + 1, args.checkpoint_every):
             if script is sac:
