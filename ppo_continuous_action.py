@@ -84,9 +84,9 @@ class Args:
     recompute_adv: bool = True  # Recompute the advantages with the latest critic before each epoch.
     num_envs: Size = 32  # Copies of the task, stepped together.
     num_steps: Count | None = None  # Steps per env per update; left out, 2048 / num-envs.
-    num_minibatches: Count = 8  # Gradient steps per epoch.
+    num_minibatches: Count = 4  # Gradient steps per epoch.
     update_epochs: Count = 10  # Passes over each rollout.
-    learning_rate: NonNegative = 5e-4  # Adam's step size.
+    learning_rate: NonNegative = 8e-4  # Adam's step size.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
     max_grad_norm: NonNegative = 0.5  # Scale gradients down to this norm; 0 turns it off.
 
