@@ -14,7 +14,7 @@ SCRIPT = Path(__file__).resolve().parents[1] / "ppo_continuous_action.py"
 
 def main() -> None:
     print("| Budget | Peak MB |\n|---|---|")
-    for budget in 100_000, 1_000_000:
+    for budget in 40_000, 400_000:
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, str(SCRIPT), f"--total-timesteps={budget}", f"--run-dir={folder}", "--no-cuda"]
             _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
