@@ -15,7 +15,7 @@ Sections: 1 flags, 2 networks, 3 maths, 4 collecting and updating, 5 training, 6
 
 Beyond the paper: observations, rewards and advantages are normalised, gradients are clipped, and a time limit
 bootstraps from the last observation. The default preset also steps many envs at once, scales actions to the
-task's bounds, and recomputes the advantages as the critic improves.
+task's bounds, recomputes the advantages as the critic improves, and uses wider networks with weight decay.
 """
 
 from __future__ import annotations
@@ -75,8 +75,8 @@ class Args:
     kl_coef: NonNegative = 1.0  # Weight of the KL penalty; its first value under adaptive-kl.
     kl_target: Positive = 0.01  # The KL per update that adaptive-kl steers towards.
     target_kl: Positive | None = None  # Skip an update's remaining epochs once the approximate KL passes this.
-    gamma: Fraction = 0.99  # Discount per step.
-    gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the sampled returns (noisy).
+    gamma: Fraction = 0.995  # Discount per step.
+    gae_lambda: Fraction = 0.9  # 0 trusts the critic (biased), 1 trusts the sampled returns (noisy).
     vf_coef: NonNegative = 0.5  # Weight of the value loss.
     ent_coef: NonNegative = 0.0  # Weight of the entropy bonus.
     norm_adv: bool = True  # Standardise the advantages in each minibatch.
@@ -85,16 +85,21 @@ class Args:
     num_envs: Size = 32  # Copies of the task, stepped together.
     num_steps: Count | None = None  # Steps per env per update; left out, 2048 / num-envs.
     num_minibatches: Count = 4  # Gradient steps per epoch.
-    update_epochs: Count = 10  # Passes over each rollout.
-    learning_rate: NonNegative = 8e-4  # Adam's step size.
+    update_epochs: Count = 5  # Passes over each rollout.
+    learning_rate: NonNegative = 1e-3  # Adam's step size.
+    weight_decay: NonNegative = 0.2  # Each step shrinks the networks' weights by this times the learning rate.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
     max_grad_norm: NonNegative = 0.5  # Scale gradients down to this norm; 0 turns it off.
 
-    hidden_sizes: tuple[Size, ...] = (64, 64)  # Widths of the hidden layers.
+    hidden_sizes: tuple[Size, ...] = (128, 128)  # Widths of the hidden layers.
+    activation: Literal["leaky-relu", "tanh"] = "leaky-relu"  # What follows each hidden layer.
+    init_gain: Positive = 0.5  # The scale of the hidden layers' orthogonal weights at the start.
+    critic_layer_norm: bool = True  # Normalise the critic's own hidden layers before their activation.
     shared_trunk: bool = False  # Policy and value share their hidden layers.
-    log_std_init: Annotated[float, -20, 20] = -0.8  # The policy's log standard deviation at the start.
+    log_std_init: Annotated[float, -20, 20] = -0.9  # The policy's log standard deviation at the start.
     scale_actions: bool = True  # Map the policy's [-1, 1] onto the task's bounds, where they are finite.
     norm_obs: bool = True  # Standardise observations with running statistics.
+    obs_clip: Positive = 3.0  # Clip standardised observations at this many standard deviations.
     norm_reward: bool = True  # Divide rewards by the running spread of the discounted return.
     obs_history: Size = 1  # Observe this many last observations, and the actions between them.
 
@@ -145,6 +150,7 @@ class Args:
 REFERENCE = {
     "num_envs": 1, "num_minibatches": 32, "update_epochs": 10, "learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95,
     "clip_vloss": True, "recompute_adv": False, "hidden_sizes": (64, 64), "log_std_init": 0.0, "scale_actions": False,
+    "activation": "tanh", "init_gain": math.sqrt(2), "critic_layer_norm": False, "weight_decay": 0.0, "obs_clip": 10.0,
 }  # fmt: skip
 
 # ======== 2. Networks ========
@@ -157,10 +163,14 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def hidden_layers(sizes: tuple[int, ...]) -> list[nn.Module]:
+def hidden_layers(sizes: tuple[int, ...], args: Args, layer_norm: bool = False) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [linear(inputs, outputs, gain=math.sqrt(2)), nn.Tanh()]
+        layers.append(linear(inputs, outputs, args.init_gain))
+        if layer_norm:
+            layers.append(nn.LayerNorm(outputs))
+        # A plain ReLU has no gradient at 0, so an observation that never varies would leave every unit dead.
+        layers.append(nn.Tanh() if args.activation == "tanh" else nn.LeakyReLU(inplace=True))
     return layers
 
 
@@ -170,13 +180,13 @@ class Agent(nn.Module):
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
         sizes = (spaces.obs_dim, *args.hidden_sizes)
-        self.trunk = nn.Sequential(*hidden_layers(sizes)) if args.shared_trunk else nn.Identity()
+        self.trunk = nn.Sequential(*hidden_layers(sizes, args)) if args.shared_trunk else nn.Identity()
         own = () if args.shared_trunk else sizes
         # The small gain starts every mean near 0, whatever the observation.
-        self.actor = nn.Sequential(*hidden_layers(own), linear(sizes[-1], spaces.action_dim, gain=0.01))
-        self.critic = nn.Sequential(*hidden_layers(own), linear(sizes[-1], 1, gain=1.0))
+        self.actor = nn.Sequential(*hidden_layers(own, args), linear(sizes[-1], spaces.action_dim, gain=0.01))
+        self.critic = nn.Sequential(*hidden_layers(own, args, args.critic_layer_norm), linear(sizes[-1], 1, gain=1.0))
         self.log_std = nn.Parameter(torch.full((spaces.action_dim,), args.log_std_init))
-        self.normalize = ObsNormalizer(spaces.obs_dim, args.norm_obs)
+        self.normalize = ObsNormalizer(spaces.obs_dim, args.norm_obs, args.obs_clip)
         self.scale_reward = RewardScaler(args.num_envs, args.gamma, args.norm_reward)
         self.to_task_units = ActionScaler(spaces, args.scale_actions)
 
@@ -361,6 +371,8 @@ def update(state: TrainState, rollout: Rollout, args: Args) -> dict[str, Tensor 
         old_log_std = agent.log_std.clone()
         old_log_probs = gaussian_log_prob(actions, old_means, old_log_std)
     kl_coef = obs.new_tensor(state.kl_coef)  # A float would make torch.compile start again whenever it changed.
+    matrices = [weight for weight in agent.parameters() if weight.dim() == 2]  # Decay would pull log_std to 0.
+    shrink = 1 - args.weight_decay * state.optimizer.param_groups[0]["lr"]
 
     log_ratios = []
     for epoch in range(args.update_epochs):
@@ -370,6 +382,9 @@ def update(state: TrainState, rollout: Rollout, args: Args) -> dict[str, Tensor 
         for minibatch in batch.shuffle_and_split(args.num_minibatches):
             loss, log_ratio, parts = compiled(total_loss, args)(agent, minibatch, old_log_std, kl_coef, args)
             descend(state.optimizer, loss, args.max_grad_norm)
+            if args.weight_decay:  # Kept out of the gradient, so that Adam does not rescale it.
+                with torch.no_grad():
+                    torch._foreach_mul_(matrices, shrink)
             log_ratios.append(log_ratio)
         approx_kl = (log_ratio.expm1() - log_ratio).mean()  # http://joschu.net/blog/kl-approx.html
         if args.target_kl is not None and approx_kl > args.target_kl:
@@ -509,9 +524,14 @@ def settle_flags(args: Args, preset: dict[str, Any]) -> None:
         raise UserError("--best and --sampled go with --evaluate DIR")
 
 
+def saved_flags(folder: Path) -> dict[str, Any]:
+    """A run that is older than a flag did without it, as the reference does."""
+    return REFERENCE | read_run_file(folder / "config.json")["args"]
+
+
 def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
     """The flags of the run in `folder`, with the changes that `args` asks for."""
-    flags = read_run_file(folder / "config.json")["args"]
+    flags = saved_flags(folder)
     if unknown := flags.keys() - asdict(args).keys():
         raise UserError(f"{folder} has flags unknown here ({', '.join(map(flag, unknown))}): use the fork that made it")
     saved, given = Args(**flags), {name: getattr(args, name) for name in sorted(vars(args)["given"])}
@@ -577,12 +597,16 @@ class RunningMoments(nn.Module):
 
 
 class ObsNormalizer(RunningMoments):
+    def __init__(self, size: int, enabled: bool, clip: float = 10.0) -> None:
+        super().__init__(size, enabled)
+        self.clip = clip
+
     def update(self, obs: Tensor) -> None:
         if self.enabled:
             self.add(obs)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return ((obs.float() - self.shift) * self.scale).clamp(-10, 10) if self.enabled else obs.float()
+        return ((obs.float() - self.shift) * self.scale).clamp(-self.clip, self.clip) if self.enabled else obs.float()
 
 
 class RewardScaler(RunningMoments):
@@ -981,8 +1005,7 @@ def rebuild_policy(record: dict[str, Any], args: Args, folder: str | Path) -> Ag
 
 def load_policy(run_dir: str | Path, best: bool = False) -> Agent:
     """A module from raw, flattened observations [B, obs_dim] to deterministic actions in the task's units."""
-    flags = read_run_file(Path(run_dir, "config.json"))["args"]
-    args = Args(**{name: value for name, value in flags.items() if name in Args.__annotations__})
+    args = Args(**{name: value for name, value in saved_flags(Path(run_dir)).items() if name in Args.__annotations__})
     return rebuild_policy(read_run_file(Path(run_dir, "best_policy.pt" if best else "policy.pt")), args, run_dir)
 
 

@@ -547,9 +547,14 @@ def settle_flags(args: Args, preset: dict[str, Any]) -> None:
         raise UserError("--best and --sampled go with --evaluate DIR")
 
 
+def saved_flags(folder: Path) -> dict[str, Any]:
+    """A run that is older than a flag did without it, as the reference does."""
+    return REFERENCE | read_run_file(folder / "config.json")["args"]
+
+
 def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
     """The flags of the run in `folder`, with the changes that `args` asks for."""
-    flags = read_run_file(folder / "config.json")["args"]
+    flags = saved_flags(folder)
     if unknown := flags.keys() - asdict(args).keys():
         raise UserError(f"{folder} has flags unknown here ({', '.join(map(flag, unknown))}): use the fork that made it")
     saved, given = Args(**flags), {name: getattr(args, name) for name in sorted(vars(args)["given"])}
@@ -615,12 +620,16 @@ class RunningMoments(nn.Module):
 
 
 class ObsNormalizer(RunningMoments):
+    def __init__(self, size: int, enabled: bool, clip: float = 10.0) -> None:
+        super().__init__(size, enabled)
+        self.clip = clip
+
     def update(self, obs: Tensor) -> None:
         if self.enabled:
             self.add(obs)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return ((obs.float() - self.shift) * self.scale).clamp(-10, 10) if self.enabled else obs.float()
+        return ((obs.float() - self.shift) * self.scale).clamp(-self.clip, self.clip) if self.enabled else obs.float()
 
 
 class RewardScaler(RunningMoments):
@@ -1019,8 +1028,7 @@ def rebuild_policy(record: dict[str, Any], args: Args, folder: str | Path) -> Ag
 
 def load_policy(run_dir: str | Path, best: bool = False) -> Agent:
     """A module from raw, flattened observations [B, obs_dim] to deterministic actions in the task's units."""
-    flags = read_run_file(Path(run_dir, "config.json"))["args"]
-    args = Args(**{name: value for name, value in flags.items() if name in Args.__annotations__})
+    args = Args(**{name: value for name, value in saved_flags(Path(run_dir)).items() if name in Args.__annotations__})
     return rebuild_policy(read_run_file(Path(run_dir, "best_policy.pt" if best else "policy.pt")), args, run_dir)
 
 

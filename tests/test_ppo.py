@@ -101,7 +101,8 @@ def test_loss_terms_match_stable_baselines3():
     peer = sb3.PPO("MlpPolicy", gym.make("Hopper-v5"), n_steps=64, batch_size=64, n_epochs=1, ent_coef=0.01, seed=0)
     _, callback = peer._setup_learn(64)
     peer.collect_rollouts(peer.env, callback, peer.rollout_buffer, 64)
-    state, args = fresh(env_id="Hopper-v5", hidden_sizes=(64, 64), ent_coef=0.01, vf_coef=1.0)  # Theirs has no ½.
+    networks = {"hidden_sizes": (64, 64), "activation": "tanh", "critic_layer_norm": False}
+    state, args = fresh(env_id="Hopper-v5", ent_coef=0.01, vf_coef=1.0, **networks)  # Theirs has no ½.
     policy, agent = peer.policy, state.agent
     theirs = [*policy.mlp_extractor.policy_net.parameters(), *policy.action_net.parameters(),
               *policy.mlp_extractor.value_net.parameters(), *policy.value_net.parameters(), policy.log_std]  # fmt: skip
@@ -145,6 +146,33 @@ def test_each_option_moves_every_weight_in_its_own_way(flags):
         assert not any(map(torch.equal, before, state.agent.parameters()))
         results.append(list(state.agent.parameters()))
     assert not same(*results)
+
+
+def test_weight_decay_shrinks_the_matrices_and_nothing_else():
+    results = []
+    for decay in 0, 2:
+        flags = {"learning_rate": 0.05, "weight_decay": decay, "update_epochs": 1, "num_minibatches": 1}
+        state, args = fresh(env_id="Pendulum-v1", **flags)
+        ppo.update(state, ppo.collect(state.agent, state.envs, args), args)
+        results.append(state.agent.parameters())
+    for plain, decayed in zip(*results, strict=True):
+        assert torch.allclose(decayed, plain * (0.9 if plain.dim() == 2 else 1))
+
+
+@pytest.mark.parametrize(("preset", "gain", "actor", "critic"), [
+    ("fast", 0.5, "Linear LeakyReLU Linear", "Linear LayerNorm LeakyReLU Linear"),
+    ("reference", math.sqrt(2), "Linear Tanh Linear", "Linear Tanh Linear"),
+])  # fmt: skip
+def test_the_networks_of_each_preset(preset, gain, actor, critic):
+    agent = fresh(env_id="Pendulum-v1", preset=preset, hidden_sizes=(8,))[0].agent
+    for network, layers in (agent.actor, actor), (agent.critic, critic):
+        assert [type(layer).__name__ for layer in network] == layers.split()
+        assert torch.linalg.svdvals(network[0].weight).tolist() == pytest.approx([gain] * 3)
+
+
+def test_a_loaded_policy_clips_observations_as_its_run_did():
+    policy = ppo.load_policy(train(ppo, obs_clip=1.5))
+    assert policy.normalize(torch.tensor([[-1e6], [1e6]])).tolist() == [[-1.5], [1.5]]
 
 
 def test_a_kl_penalty_shortens_the_step():

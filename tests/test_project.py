@@ -66,6 +66,7 @@ def test_the_fork_in_the_docs_applies_and_trains():
         source = source.replace(old, new)
     Path("fork.py").write_text(source)
     flags = "--env-id Pendulum-v1 --total-timesteps 4096 --eval-episodes 1 --learning-rate 0.1 --bound-coef 1e-6"
+    flags += " --objective none"  # Nothing holds the means back, so some leave the bounds.
     assert python("fork.py", *flags.split(), "--run-dir", "run").returncode == 0
     assert max(value for _, value in curves(Path("run"))["losses/bound_loss"]) > 0
 

@@ -153,7 +153,7 @@ def test_a_damaged_policy_does_not_stop_a_resume(script):
 
 def test_a_script_with_another_network_is_refused(monkeypatch):
     folder = train(ppo, env_id="Pendulum-v1", learning_rate=0.01)
-    monkeypatch.setattr(torch.nn, "Tanh", torch.nn.ReLU)
+    monkeypatch.setattr(torch.nn, "LeakyReLU", torch.nn.ELU)
     with pytest.raises(ppo.UserError, match="fork"):
         ppo.load_policy(folder)
     with pytest.raises(ppo.UserError, match="fork"):
@@ -242,6 +242,15 @@ def test_runs_stored_by_earlier_releases_open(stored):
     assert script.load_policy(folder, best=True)(torch.zeros(1, 7)).shape == (1, 1)
     script.train(script.Args(resume=folder, total_timesteps=2 * before["global_step"]))
     assert episodes(folder)[: len(rows)] == rows and len(episodes(folder)) > len(rows) > 0
+
+
+def test_a_run_from_before_a_flag_existed_goes_on_without_it():
+    folder = Path(shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", "run"))
+    ppo.train(ppo.Args(resume=folder, total_timesteps=512))
+    args = ppo.saved_args(folder, ppo.Args(), set())
+    assert (args.activation, args.critic_layer_norm, args.weight_decay, args.obs_clip) == ("tanh", False, 0, 10)
+    with pytest.raises(ppo.UserError, match="--weight-decay 0.2 contradicts"):
+        ppo.train(ppo.Args(resume=folder, weight_decay=0.2))
 
 
 def test_signal_handlers_are_put_back():
