@@ -29,7 +29,7 @@ def test_a_torch_program_takes_any_batch_and_keeps_the_tasks_units(script):
 
 
 def test_a_fork_with_another_network_is_exported_by_that_fork():
-    Path("fork.py").write_text(Path(ppo.__file__).read_text().replace("nn.Tanh()", "nn.ELU()"))
+    Path("fork.py").write_text(Path(ppo.__file__).read_text().replace("nn.LeakyReLU(", "nn.ELU("))
     assert python("fork.py", *words(small(ppo, env_id="Pendulum-v1", run_dir="run"))).returncode == 0
     assert cli.run(["export", "run", "--format", "torch"]) == 0
     os.remove("fork.py")
