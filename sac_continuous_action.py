@@ -564,7 +564,8 @@ def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
             raise UserError(f"{flag(name)} {value} contradicts the saved run's {getattr(saved, name)}: leave it out")
     if given.get("env_id", saved.env_id) == saved.env_id:  # Trying one other argument keeps the rest.
         given["env_kwargs"] = saved.env_kwargs | args.env_kwargs
-    return Args(**flags | given | {"resume": args.resume})
+    given["resume"] = args.resume
+    return Args(**flags | given)
 
 
 def parse_args(argv: list[str]) -> Args:

@@ -36,7 +36,7 @@ class Stopwatch(gym.Wrapper[Any, Any, Any, Any]):
 def measure(env_id: str, steps: int) -> tuple[float, float]:
     """Microseconds per step, in all and inside env.step, after one rollout of warm-up."""
     Stopwatch.marks.clear()
-    gym.register(f"Timed{env_id}", lambda: Stopwatch(gym.make(env_id, disable_env_checker=True)))
+    gym.register(f"Timed{env_id}", lambda **kwargs: Stopwatch(gym.make(env_id, disable_env_checker=True, **kwargs)))
     warm_up = ppo.Args().batch_size
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
         flags: dict[str, Any] = {
