@@ -371,7 +371,7 @@ def update(state: TrainState, rollout: Rollout, args: Args) -> dict[str, Tensor 
         old_log_std = agent.log_std.clone()
         old_log_probs = gaussian_log_prob(actions, old_means, old_log_std)
     kl_coef = obs.new_tensor(state.kl_coef)  # A float would make torch.compile start again whenever it changed.
-    matrices = [weight for weight in agent.parameters() if weight.dim() == 2]  # Decay would pull log_std to 0.
+    matrices = tuple(weight for weight in agent.parameters() if weight.dim() == 2)  # Decay would pull log_std to 0.
     shrink = 1 - args.weight_decay * state.optimizer.param_groups[0]["lr"]
 
     log_ratios = []
