@@ -87,7 +87,7 @@ class Args:
     num_minibatches: Count = 4  # Gradient steps per epoch.
     update_epochs: Count = 5  # Passes over each rollout.
     learning_rate: NonNegative = 1e-3  # Adam's step size.
-    weight_decay: NonNegative = 0.2  # Each step shrinks the networks' weights by this times the learning rate.
+    weight_decay: NonNegative = 0.2  # Each step multiplies the weight matrices by 1 - this x the learning rate.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
     max_grad_norm: NonNegative = 0.5  # Scale gradients down to this norm; 0 turns it off.
 
