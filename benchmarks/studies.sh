@@ -42,7 +42,8 @@ main() {
       undo_each ppo 'HalfCheetah-v5 Walker2d-v5' 1e6 \
         learning-rate=3e-4 gamma=0.99 gae-lambda=0.95 clip-vloss=true recompute-adv=false \
         'hidden-sizes=64 64' log-std-init=0 activation=tanh init-gain=1.41421 critic-layer-norm=false weight-decay=0 \
-        obs-clip=10 update-epochs=10 num-minibatches=32 num-envs=1 stagger-envs=false ;;
+        obs-clip=10 update-epochs=10 num-minibatches=32 num-envs=1 stagger-envs=false
+      undo_each ppo Pendulum-v1 2e5 scale-actions=false ;;  # It changes nothing where the bounds are ±1.
     sac-defaults)
       undo_each sac 'HalfCheetah-v5 Walker2d-v5' 2e5 \
         n-step=1 action-emphasis=1 tau=0.005 policy-lr=3e-4 anneal-lr=false alpha-init=1 \
