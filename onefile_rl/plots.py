@@ -8,6 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
+from matplotlib.transforms import offset_copy
 
 from onefile_rl.groups import Group
 from onefile_rl.stats import Estimate, mean_curve
@@ -20,6 +21,10 @@ def describe_seeds(group: Group) -> str:
     return f"{count} seed{'s' * (count != 1)}" + f", {len(group.unfinished)} unfinished" * bool(group.unfinished)
 
 
+def legend_text(group: Group) -> str:
+    return textwrap.fill(f"{group.label} ({describe_seeds(group)})", 55)
+
+
 def plot_curves(groups: list[Group], unit: str, path: Path) -> None:
     """A panel for each task. Unfinished runs are dotted, and in no mean."""
     tasks, labels = (sorted({getattr(group, key) for group in groups}) for key in ("task", "label"))
@@ -27,7 +32,8 @@ def plot_curves(groups: list[Group], unit: str, path: Path) -> None:
         matplotlib.colormaps["tab10"] if len(labels) <= 10 else matplotlib.colormaps["turbo"].resampled(len(labels))
     )
     column, divisor = AXES[unit]
-    columns, legend_height = min(len(tasks), 3), 0.2 * min(len(labels), 30)
+    lines = max(len(legend_text(group).splitlines()) for group in groups)
+    columns, legend_height = min(len(tasks), 3), (0.05 + 0.15 * lines) * min(len(labels), 30)  # In inches.
     rows = math.ceil(len(tasks) / columns)
     figure = Figure(figsize=(max(7, 5 * columns), rows * (3.4 + legend_height)), layout="constrained")
     for index, task in enumerate(tasks, start=1):
@@ -45,11 +51,12 @@ def plot_curves(groups: list[Group], unit: str, path: Path) -> None:
                     axes.plot(x, mean.value, style, color=colour, marker="o" if x[0] == x[-1] else "")
                     if mean.low is not None:
                         axes.fill_between(x, mean.low, mean.high, color=colour, alpha=0.2, linewidth=0)
-            text = textwrap.fill(f"{group.label} ({describe_seeds(group)})", 70)
-            legend[text] = Line2D([], [], color=colour, linestyle="-" if finished else ":")
+            legend[legend_text(group)] = Line2D([], [], color=colour, linestyle="-" if finished else ":")
         title = f"30 of {len(legend)} settings" if len(legend) > 30 else None
         handles, texts = [*legend.values()][:30], [*legend][:30]
-        axes.legend(handles, texts, title=title, fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(0, -0.18))
+        below = offset_copy(axes.transAxes, figure, y=-0.5)  # Inches; a share of the height would move with the layout.
+        box = axes.legend(handles, texts, title=title, fontsize=8, frameon=False, loc="upper left")
+        box.set_bbox_to_anchor((0, 0), below)
         axes.grid(alpha=0.3)
         if unit == "steps":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ROOT
+from matplotlib.image import imread
 
 from onefile_rl import cli, errors, stats
 from onefile_rl.folders import read_episodes
@@ -98,3 +99,13 @@ def test_only_a_live_run_loses_a_last_line_that_has_no_end(tmp_path):
     assert read_episodes(tmp_path).tolist() == [[3, 1.5, 0.1]]
     (tmp_path / "summary.json").touch()
     assert read_episodes(tmp_path).tolist() == [[3, 1.5, 0.1], [6, 2.5, 0.2]]
+
+
+@pytest.mark.filterwarnings("error:constrained_layout not applied")
+def test_legends_that_wrap_leave_room_for_the_curves():
+    flags = [f"a_flag_with_a_long_name_{index}" for index in range(12)]
+    for undone in flags:  # An ablation: every label names every flag.
+        make_run("A", 1, 1, **{flag: flag != undone for flag in flags})
+    report()
+    picture = imread("study/report/curves_steps.png")
+    assert picture[-1].min() == picture[:, -1].min() == 1  # White edges: no text runs off them.
