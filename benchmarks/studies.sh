@@ -14,14 +14,13 @@ sweep() {
     ${options[@]+"${options[@]}"} "$@"
 }
 
-# On tuning seeds: a run with the common flags, and then one with each FLAG=VALUE added in turn.
+# The default preset on tuning seeds, and then with each FLAG=VALUE in turn.
 undo_each() {
-  local algorithm=$1 tasks=$2 seeds=(101 102 103) common task flag
-  read -ra common <<<"$3"
+  local algorithm=$1 tasks=$2 steps=$3 seeds=(101 102 103) task flag
   for task in $tasks; do
-    sweep "$algorithm" --env-ids "$task" -- "${common[@]}"
+    sweep "$algorithm" --env-ids "$task" -- --total-timesteps "$steps"
     for flag in "${@:4}"; do
-      sweep "$algorithm" --env-ids "$task" --vary "${flag%=*}" "${flag#*=}" -- "${common[@]}"
+      sweep "$algorithm" --env-ids "$task" --vary "${flag%=*}" "${flag#*=}" -- --total-timesteps "$steps"
     done
   done
 }
@@ -31,6 +30,8 @@ main() {
   case $study in
     ppo-1m | sac-1m)
       sweep "${study%-1m}" --env-ids HalfCheetah-v5 Ant-v5 Walker2d-v5 Humanoid-v5 Hopper-v5 ;;
+    ppo-lambda)  # ppo-1m with the reference's λ.
+      sweep ppo --env-ids HalfCheetah-v5 Ant-v5 Walker2d-v5 Humanoid-v5 Hopper-v5 -- --gae-lambda 0.95 ;;
     ppo-others | sac-others)
       sweep "${study%-others}" --env-ids Pendulum-v1 Reacher-v5 InvertedDoublePendulum-v5 Swimmer-v5 ;;
     ppo-objectives)  # The paper's settings, but with its 2048 steps spread over 8 envs.
@@ -39,21 +40,19 @@ main() {
       sweep ppo "${tasks[@]}" --vary objective fixed-kl -- "${paper[@]}" --kl-coef 3
       sweep ppo "${tasks[@]}" --vary objective none -- "${paper[@]}" || [ $? = 1 ]  # It may diverge: that is a result.
       python benchmarks/objectives.py "runs/$study" ;;
-    ppo-defaults)  # Each departure from the reference, undone, at λ = 0.9; and the default λ beside them.
-      seeds=(101 102 103)
-      sweep ppo --env-ids HalfCheetah-v5 Walker2d-v5 --vary gae-lambda 0.95 -- --total-timesteps 1e6
-      undo_each ppo 'HalfCheetah-v5 Walker2d-v5' '--total-timesteps 1e6 --gae-lambda 0.9' \
-        learning-rate=3e-4 gamma=0.99 clip-vloss=true recompute-adv=false \
+    ppo-defaults)  # Each departure from the reference, undone.
+      undo_each ppo 'HalfCheetah-v5 Walker2d-v5' 1e6 \
+        learning-rate=3e-4 gamma=0.99 gae-lambda=0.95 clip-vloss=true recompute-adv=false \
         'hidden-sizes=64 64' log-std-init=0 activation=tanh init-gain=1.41421 critic-layer-norm=false weight-decay=0 \
         obs-clip=10 update-epochs=10 num-minibatches=32 num-envs=1 stagger-envs=false
-      undo_each ppo Pendulum-v1 '--total-timesteps 2e5 --gae-lambda 0.9' scale-actions=false ;;  # Its bounds are ±2.
+      undo_each ppo Pendulum-v1 2e5 scale-actions=false ;;  # It changes nothing where the bounds are ±1.
     sac-defaults)
-      undo_each sac 'HalfCheetah-v5 Walker2d-v5' '--total-timesteps 2e5' \
+      undo_each sac 'HalfCheetah-v5 Walker2d-v5' 2e5 \
         n-step=1 action-emphasis=1 tau=0.005 policy-lr=3e-4 anneal-lr=false alpha-init=1 \
         entropy-per-dim=-1 norm-obs=false norm-reward=false actor-catch-up=true num-envs=1 'hidden-sizes=256 256' \
         updates-per-step=1 ;;
     ppo-swimmer)  # Every episode lasts 1000 steps, so the envs stay in step unless they are staggered.
-      undo_each ppo Swimmer-v5 '--total-timesteps 3e5 --gae-lambda 0.9' stagger-envs=false ;;
+      undo_each ppo Swimmer-v5 3e5 stagger-envs=false ;;
     sac-rates)
       local plain=(--n-step 1 --action-emphasis 1 --num-envs 4 --total-timesteps 1e5)
       sweep sac --vary policy-lr 3e-4 --vary q-lr 1e-3 -- "${plain[@]}"
@@ -67,7 +66,7 @@ main() {
     sac-small)
       sweep sac --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 3e4 ;;
     *)
-      echo "choose a study:" {ppo,sac}-{1m,others,defaults,small,delay} ppo-{objectives,swimmer} sac-rates >&2
+      echo "choose a study:" {ppo,sac}-{1m,others,defaults,small,delay} ppo-{lambda,objectives,swimmer} sac-rates >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"
