@@ -1387,7 +1387,7 @@ def main() -> None:
     threading.excepthook = lambda hook: disk_is_full(hook.exc_value) or threading.__excepthook__(hook)
     try:
         args = parse_args(sys.argv[1:])
-        with tempfile.TemporaryDirectory() if args.compile else contextlib.nullcontext(tempfile.gettempdir()) as cache:
+        with tempfile.TemporaryDirectory() as cache:
             os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # Or torch leaves a folder behind, even unused.
             if args.evaluate:
                 evaluate_saved(args.evaluate, args)

@@ -42,6 +42,22 @@ def test_the_file_runs_alone_quietly_and_leaves_only_its_folder(script, tmp_path
     assert summary(folder)["train_return"] == pytest.approx(np.mean([row[1] for row in episodes(folder)]))
 
 
+def test_a_fork_that_compiles_without_the_flag_leaves_no_cache_behind(script, tmp_path):
+    temp = tmp_path / "temp"
+    temp.mkdir()
+    fork = f"""
+import {script.__name__} as script
+def train(args):
+    from torch._inductor.codecache import write_text  # How torch.compile stores its kernels.
+    print(write_text("a kernel"))
+script.train = train
+script.main()
+"""
+    result = python("-c", fork, TMPDIR=str(temp))
+    assert result.returncode == 0 and result.stdout.startswith(str(temp))
+    assert not list(temp.iterdir())
+
+
 def test_every_episode_is_logged_once_with_its_raw_return(script):
     in_step = {"stagger_envs": False} if script is ppo else {}
     folder = train(script, norm_reward=True, **in_step)
