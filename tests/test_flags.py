@@ -24,6 +24,7 @@ CLEANRL_OWN = {
 def refusal(script, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["script", *arguments])
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)  # So that it is put back.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", ".")  # Or main sets it for every later test.
     with pytest.raises(SystemExit) as stop:
         script.main()
     assert stop.value.code
