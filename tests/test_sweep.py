@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ENVIRON, contents, episodes, python, same, saved_state, small, summary, words
+from helpers import ENVIRON, ROOT, contents, episodes, python, same, saved_state, small, summary, words
 from ray.cluster_utils import Cluster
 
 import ppo_continuous_action as ppo
@@ -27,28 +27,47 @@ if "2" in sys.argv and pathlib.Path("broken").exists():
     sys.exit("it broke")
 (folder / "summary.json").write_text("{}")
 """
+# PPO itself, but a run waits half way for as long as the file "hold" exists: a test need not be quick to catch it.
+HELD = f"""
+import pathlib, sys, time
+sys.path.insert(0, {str(ROOT)!r})
+import ppo_continuous_action as ppo
+tick = ppo.Run.tick
+def tick_and_wait(run, state):
+    tick(run, state)
+    while run.envs.global_step >= run.budget // 2 and pathlib.Path("hold").exists() and not run.stop_signal:
+        (run.dir / "held").touch()
+        time.sleep(0.02)
+ppo.Run.tick = tick_and_wait
+ppo.main()
+"""
 RUN = small(ppo, total_timesteps=4800, checkpoint_every=320)
 del RUN["env_id"]
-SWEEP = ["-m", "onefile_rl", "sweep", "--script", ppo.__file__, "--env-ids", "Hopper-v5", "--seeds", "1", "2", "3"]
+SWEEP = ["-m", "onefile_rl", "sweep", "--env-ids", "Hopper-v5", "--seeds", "1", "2", "3"]
 
 
 def start(out, *flags):
-    command = [sys.executable, *SWEEP, "--out", out, *flags, "--", *words(RUN)]
+    Path("held.py").write_text(HELD)
+    command = [sys.executable, *SWEEP, "--script", "held.py", "--out", out, *flags, "--", *words(RUN)]
     return subprocess.Popen(
         command, env=ENVIRON, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
     )
 
 
-def wait_until(condition):
+def wait_until(condition, sweep):
     deadline = time.monotonic() + 120
     while not condition():
-        assert time.monotonic() < deadline
+        if sweep.poll() is not None or time.monotonic() > deadline:
+            sweep.kill()
+            pytest.fail(f"waited in vain. The sweep said:\n{sweep.communicate()[0]}")
         time.sleep(0.02)
 
 
-def under_way(out):
-    files = Path(out).glob("*/episodes.csv")
-    return sum(file.stat().st_size > 1500 and not file.with_name("summary.json").exists() for file in files)
+def start_and_hold(runs, out, *flags):
+    Path("hold").touch()
+    sweep = start(out, *flags)
+    wait_until(lambda: len(list(Path(out).glob("*/held"))) == runs, sweep)
+    return sweep
 
 
 def processes_naming(text):
@@ -91,7 +110,8 @@ def test_mistakes_get_a_message(typed, message):
 
 
 def test_a_dry_run_prints_the_commands_and_writes_nothing(capsys):
-    assert cli.run([*SWEEP[2:], "--out", "out", "--dry-run", "--", "--exp-name", "a b; c"]) == 0
+    flags = ["--script", ppo.__file__, "--out", "out", "--dry-run", "--", "--exp-name", "a b; c"]
+    assert cli.run([*SWEEP[2:], *flags]) == 0
     assert capsys.readouterr().out.count("--exp-name 'a b; c' --run-dir") == 3 and not Path("out").exists()
 
 
@@ -112,11 +132,11 @@ def test_a_failure_spares_the_rest_and_a_second_call_resumes_only_that():
 
 
 def test_an_interrupted_sweep_leaves_no_process_and_resumes_exactly(straight, tmp_path):
-    sweep = start("out", "--jobs", "2")
-    wait_until(lambda: under_way("out"))
+    sweep = start_and_hold(2, "out", "--jobs", "2")
     os.killpg(sweep.pid, signal.SIGINT)
     assert "Traceback" not in sweep.communicate()[0] and sweep.returncode == 130
-    assert not processes_naming(tmp_path / "out") and under_way("out")
+    assert not processes_naming(tmp_path / "out") and not any(Path("out").glob("*/summary.json"))
+    Path("hold").unlink()
     assert start("out").wait() == 0
     assert_equal_to(straight, "out")
 
@@ -133,16 +153,16 @@ def cluster(monkeypatch, tmp_path):
 
 def test_a_sweep_on_ray_survives_the_loss_of_a_node(straight, cluster, tmp_path):
     nodes = [cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False) for _ in range(2)]
-    sweep = start("out", "--ray-address", cluster.address)
-    wait_until(lambda: under_way("out") == 2)
+    sweep = start_and_hold(2, "out", "--ray-address", cluster.address)
     cluster.remove_node(nodes[1], allow_graceful=False)
+    wait_until(lambda: len(processes_naming(tmp_path / "out")) == 1, sweep)
+    Path("hold").unlink()
     output = sweep.communicate(timeout=240)[0]
     assert sweep.returncode == 0, output
     assert any("resumed at step" in log.read_text() for log in Path("out/logs").glob("*/output.log"))
     assert_equal_to(straight, "out")
 
-    sweep = start("interrupted", "--ray-address", cluster.address)
-    wait_until(lambda: under_way("interrupted"))
+    sweep = start_and_hold(1, "interrupted", "--ray-address", cluster.address)
     os.killpg(sweep.pid, signal.SIGINT)
     assert "Traceback" not in sweep.communicate()[0] and sweep.returncode == 130
     (folder,) = Path("interrupted").glob("Hopper*")
