@@ -51,6 +51,8 @@ main() {
         n-step=1 action-emphasis=1 tau=0.005 policy-lr=3e-4 anneal-lr=false alpha-init=1 \
         entropy-per-dim=-1 norm-obs=false norm-reward=false actor-catch-up=true num-envs=1 'hidden-sizes=256 256' \
         updates-per-step=1 ;;
+    sac-emphasis)  # The tasks that the setting is meant for: those with far more observations than actions.
+      undo_each sac 'Ant-v5 Humanoid-v5' 2e5 action-emphasis=1 ;;
     ppo-swimmer)  # Every episode lasts 1000 steps, so the envs stay in step unless they are staggered.
       undo_each ppo Swimmer-v5 3e5 stagger-envs=false ;;
     sac-rates)
@@ -66,7 +68,8 @@ main() {
     sac-small)
       sweep sac --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 3e4 ;;
     *)
-      echo "choose a study:" {ppo,sac}-{1m,others,defaults,small,delay} ppo-{lambda,objectives,swimmer} sac-rates >&2
+      echo "choose a study:" {ppo,sac}-{1m,others,defaults,small,delay} ppo-{lambda,objectives,swimmer} \
+        sac-{emphasis,rates} >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"
