@@ -32,6 +32,9 @@ main() {
       sweep "${study%-1m}" --env-ids HalfCheetah-v5 Ant-v5 Walker2d-v5 Humanoid-v5 Hopper-v5 ;;
     ppo-lambda)  # ppo-1m with the reference's λ.
       sweep ppo --env-ids HalfCheetah-v5 Ant-v5 Walker2d-v5 Humanoid-v5 Hopper-v5 -- --gae-lambda 0.95 ;;
+    ppo-together)  # ppo-1m without the settings that show no gain one at a time, on the tasks that ppo-defaults lacks.
+      sweep ppo --env-ids Hopper-v5 Ant-v5 Humanoid-v5 -- --gamma 0.99 --no-recompute-adv --clip-vloss --obs-clip 10 \
+        --hidden-sizes 64 64 --activation tanh --init-gain 1.41421 --no-critic-layer-norm --weight-decay 0 ;;
     ppo-others | sac-others)
       sweep "${study%-others}" --env-ids Pendulum-v1 Reacher-v5 InvertedDoublePendulum-v5 Swimmer-v5 ;;
     ppo-objectives)  # The paper's settings, but with its 2048 steps spread over 8 envs.
@@ -68,8 +71,8 @@ main() {
     sac-small)
       sweep sac --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 3e4 ;;
     *)
-      echo "choose a study:" {ppo,sac}-{1m,others,defaults,small,delay} ppo-{lambda,objectives,swimmer} \
-        sac-{emphasis,rates} >&2
+      echo "choose a study:" {ppo,sac}-{1m,others,defaults,small,delay} \
+        ppo-{lambda,together,objectives,swimmer} sac-{emphasis,rates} >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"
