@@ -54,8 +54,14 @@ def on_ray(jobs: list[Job], address: str, cores_per_run: int) -> Iterator[Future
         raise UserError(
             f"no Ray cluster at {address} ({error}): give the HOST:PORT that `ray start` printed"
         ) from error
+
+    def run_until_cancelled(job: Job) -> str | None:
+        # Ray cancels through Python's SIGINT handler, which a node started in a script's background lacks.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        return run_job(job)
+
     ray.cloudpickle.register_pickle_by_value(onefile_rl.job)
-    task = ray.remote(run_job).options(num_cpus=cores_per_run, max_retries=10)  # Retries follow lost nodes only.
+    task = ray.remote(run_until_cancelled).options(num_cpus=cores_per_run, max_retries=10)  # For lost nodes only.
     references = [task.remote(job) for job in jobs]
     try:
         yield {reference.future(): job for reference, job in zip(references, jobs, strict=True)}

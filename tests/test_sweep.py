@@ -152,7 +152,9 @@ def cluster(monkeypatch, tmp_path):
 
 
 def test_a_sweep_on_ray_survives_the_loss_of_a_node(straight, cluster, tmp_path):
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As for `ray start &` in a shell script.
     nodes = [cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False) for _ in range(2)]
+    signal.signal(signal.SIGINT, handler)
     sweep = start_and_hold(2, "out", "--ray-address", cluster.address)
     cluster.remove_node(nodes[1], allow_graceful=False)
     wait_until(lambda: len(processes_naming(tmp_path / "out")) == 1, sweep)
