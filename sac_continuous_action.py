@@ -11,7 +11,8 @@
     python sac_continuous_action.py --preset reference --prioritized-replay
     python sac_continuous_action.py --resume runs/<folder>
 
-Sections: 1 flags, 2 networks, 3 maths, 4 replay and updating, 5 training, 6 plumbing.
+Sections: 1 flags, 2 the task and its scaling, 3 networks, 4 maths, replay and updating, 5 training. All that decides
+what is learned is in those. Section 6, the runtime, can stay unread.
 
 Beyond the paper: the actor is updated less often than the critics, and entropy is measured on actions in [-1, 1],
 whatever the task's units. The default preset makes fewer, cheaper updates, sums several rewards in each target,
@@ -20,8 +21,10 @@ normalises observations and rewards, and anneals the learning rates.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copy
+import csv
 import difflib
 import errno
 import functools
@@ -31,12 +34,12 @@ import itertools
 import json
 import math
 import os
+import pkgutil
 import random
 import re
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -44,13 +47,12 @@ import time
 import traceback
 import warnings
 import zipfile
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
 
 import filelock
 import gymnasium as gym
@@ -64,26 +66,37 @@ from tqdm import tqdm
 ALGORITHM = "sac"
 
 # ======== 1. Flags ========
-
-LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
+# Count, Fraction and the like are ints and floats with a range. Section 6 defines them.
 
 
 @dataclass(kw_only=True)
 class Args:
-    """Train a SAC agent. The defaults shown are those of --preset fast."""
+    """Train a SAC agent."""
 
+    # Task and budget
+    env_id: str = "HalfCheetah-v5"  # A task with Box actions; module:Name-v0 imports the module first.
+    env_kwargs: JsonObject = field(default_factory=dict)  # Arguments for the task's constructor.
+    wrappers: tuple[str, ...] = ()  # Callables from env to env, each as module:name, applied in order.
+    total_timesteps: Count = 1_000_000  # The budget, in transitions over all envs.
+    preset: Literal["fast", "reference"] = "fast"  # Our tuned settings, or the textbook's. A flag beats the preset.
+    seed: Seed = 1  # On a CPU, the same seed repeats a run exactly.
+
+    # Target and temperature
     gamma: Fraction = 0.99  # Discount per step.
     n_step: Annotated[int, 1, 100] = 2  # Rewards summed in a critic's target before it bootstraps.
     tau: Annotated[float, 1e-30, 1] = 0.04  # How far the target critics move towards the critics at a time.
     target_network_frequency: Count = 1  # Critic updates between moves of the targets.
     autotune: bool = True  # Learn the temperature alpha, steering the policy's entropy to its target.
-    alpha: NonNegative = 0.001  # The temperature under --no-autotune. This suits normalised rewards, and 0.2 raw ones.
-    alpha_init: Positive = 0.01  # The temperature's first value under --autotune.
+    alpha: NonNegative = 0.2  # The temperature under --no-autotune.
+    raw_alpha: bool = True  # --alpha and its curve are in the task's own units of reward, not the scaled ones.
+    alpha_init: Positive = 0.01  # The temperature's first value under --autotune, in scaled rewards.
     target_entropy: Real | None = None  # The entropy to steer to; left out, entropy-per-dim x the action dimension.
     entropy_per_dim: Real = -0.5  # The target entropy for each dimension of the action.
+
+    # Update
     num_envs: Size = 8  # Copies of the task, stepped together.
-    updates_per_step: Annotated[float, 1e-6, 1e6] = 0.25  # Critic updates per transition.
-    policy_frequency: Count = 2  # Critic updates between the actor's turns.
+    updates_per_step: Annotated[float, 1e-6, 1000] = 0.25  # Critic updates per transition.
+    policy_frequency: Size = 2  # Critic updates between the actor's turns.
     actor_catch_up: bool = False  # In its turn the actor makes policy-frequency updates, not one.
     learning_starts: Whole = 5000  # Transitions of uniformly random actions before the first update.
     batch_size: Annotated[int, 1, 10**6] = 256  # Transitions per update.
@@ -92,63 +105,380 @@ class Args:
     anneal_lr: bool = True  # Lower the actor's and the critics' learning rates linearly to 0 over the budget.
     max_grad_norm: NonNegative = 0.0  # Scale the actor's and the critics' gradients down to this norm; 0 turns it off.
 
+    # Replay
     buffer_size: Count = 1_000_000  # Transitions that the replay buffer holds, at most the budget.
     clear_buffer_every: Whole = 0  # Transitions between clearings, which keep the newest batch-size; 0 never clears.
     prioritized_replay: bool = False  # Sample transitions by the size of their TD errors.
     priority_exponent: Fraction = 0.6  # 0 samples uniformly, 1 in proportion to the error.
     importance_exponent: Fraction = 0.4  # How much of that bias the weights undo at first; it rises to 1.
 
+    # Network
     hidden_sizes: tuple[Size, ...] = (128, 128)  # Widths of the hidden layers.
     action_emphasis: Positive = 2.5  # The critics multiply actions by this, and divide observations by it.
     log_std_init: Annotated[float, -4.99, 1.99] = -1.5  # The policy's log standard deviation at the start, roughly.
-    norm_obs: bool = True  # Standardise observations with running statistics.
-    norm_reward: bool = True  # Divide rewards by the running spread of the discounted return.
-    obs_history: Size = 1  # Observe this many last observations, and the actions between them.
 
-    env_id: str = "HalfCheetah-v5"  # A task with Box actions; module:Name-v0 imports the module first.
-    env_kwargs: JsonObject = field(default_factory=dict)  # Arguments for the task's constructor.
-    total_timesteps: Count = 1_000_000  # The budget: transitions over all envs.
-    preset: Literal["fast", "reference"] = "fast"  # Our tuned settings, or the textbook's. A flag beats the preset.
-    seed: Seed = 1  # On a CPU, one seed gives one result.
+    # Scaling
+    obs_history: Size = 1  # Observe this many last observations, and the actions between them.
+    norm_obs: bool = True  # Standardise observations with running statistics.
+    obs_clip: Positive | None = None  # Clip standardised observations at this, in place of compressing them.
+    norm_reward: bool = True  # Divide rewards by the running spread of the discounted return.
+    reward_clip: Positive | None = None  # Clip scaled rewards at this, in place of compressing outliers.
+
+    # Folder and curves
     exp_name: str = Path(__file__).stem  # Goes into the name of the run's folder.
     run_dir: Path | None = None  # The run's folder, in place of a generated name under runs/.
-    resume: Path | None = None  # Continue the run in this folder; --total-timesteps may extend it.
-    evaluate: Path | None = None  # Score the policy in this folder; no training.
-    best: bool = False  # With --evaluate: the best policy, not the latest.
-    sampled: bool = False  # With --evaluate: sample actions, as in training.
+    resume: Path | None = None  # Continue the run in this folder. If it is also --run-dir, it may be new.
+    allow_other_code: bool = False  # With --resume: go on although another script made the run.
+    init_from: Path | None = None  # Start a new run from the networks, normalisers and flags of this one.
     checkpoint_every: Whole = 100_000  # Transitions between checkpoints; 0 saves only at the start and the end.
-    eval_every: Whole = 100_000  # Transitions between evaluations; 0 evaluates only at the end.
-    eval_episodes: Count = 10  # Episodes per evaluation.
+    log_info: tuple[str, ...] = ()  # Keys of the env's info to sum over each episode, besides those named reward*.
     capture_video: bool = False  # Film evaluation episodes into the run's folder.
-    save_model: bool = True  # Accepted for CleanRL's command lines; the model is always saved.
     track: bool = False  # Mirror the curves to Weights & Biases.
     wandb_project_name: str = "onefile-rl"  # The Weights & Biases project.
     wandb_entity: str | None = None  # The Weights & Biases team.
+    save_model: bool = True  # Accepted for CleanRL's command lines; the model is always saved.
+
+    # Evaluation
+    eval_every: Whole = 100_000  # Transitions between evaluations; 0 evaluates only at the end.
+    eval_episodes: Annotated[int, 0, 10**6] = 10  # Episodes per evaluation; 0 never evaluates.
+    eval_env_kwargs: JsonObject = field(default_factory=dict)  # Overrides --env-kwargs in evaluation.
+    eval_max_steps: Count | None = None  # Cut an evaluation episode here, in a task that has no time limit.
+    evaluate: Path | None = None  # Score the policy in this folder; no training.
+    best: bool = False  # With --evaluate: the best policy, not the latest.
+    sampled: bool = False  # With --evaluate: sample actions, as in training.
+
+    # Speed
     threads: Size = 1  # Torch threads.
-    num_workers: Size = 1  # Threads that step the envs; changes the speed, never the result.
-    compile: bool = False  # Pass the losses through torch.compile.
-    cuda: bool = True  # Use a GPU if there is one.
+    num_workers: Size = 1  # Processes that step the envs; changes the speed, never the result.
+    compile: bool = False  # Pass the whole gradient step through torch.compile.
+    cuda: bool = False  # Use a GPU if there is one.
     torch_deterministic: bool = True  # Ask cuDNN for repeatable kernels.
 
     def __new__(cls, **flags: Any) -> Args:
         args = super().__new__(cls)
-        vars(args)["given"] = set(flags)  # These beat the preset, and must agree with a resumed run.
+        vars(args)["given"] = set(flags)  # The flags that were passed, which beat the preset.
         return args
 
     def __post_init__(self) -> None:
-        settle_flags(self, REFERENCE if self.preset == "reference" else {})
+        settle_flags(self)
         if self.buffer_size < self.num_envs:
             raise UserError(f"--buffer-size must hold one step of every env: raise it to {self.num_envs} or more")
 
+    @property
+    def budget(self) -> int:
+        """--total-timesteps, rounded up to whole steps of all envs."""
+        return math.ceil(self.total_timesteps / self.num_envs) * self.num_envs
 
-# --preset reference. It also fills in the flags that an older run lacks, so put a new flag's "off" value here.
-REFERENCE = {
-    "num_envs": 1, "updates_per_step": 1.0, "actor_catch_up": True, "tau": 0.005, "policy_lr": 3e-4, "q_lr": 1e-3,
-    "anneal_lr": False, "alpha": 0.2, "alpha_init": 1.0, "entropy_per_dim": -1.0, "hidden_sizes": (256, 256),
-    "norm_obs": False, "norm_reward": False, "n_step": 1, "action_emphasis": 1.0,
-}  # fmt: skip
 
-# ======== 2. Networks ========
+REFERENCE = {  # --preset reference
+    "n_step": 1,
+    "tau": 0.005,
+    "alpha_init": 1.0,
+    "entropy_per_dim": -1.0,
+    "num_envs": 1,
+    "updates_per_step": 1.0,
+    "actor_catch_up": True,
+    "policy_lr": 3e-4,
+    "anneal_lr": False,
+    "hidden_sizes": (256, 256),
+    "action_emphasis": 1.0,
+    "norm_obs": False,
+    "obs_clip": 10.0,
+    "norm_reward": False,
+    "reward_clip": 10.0,
+}
+
+# ======== 2. The task and its scaling ========
+# Shapes: T steps, N envs, B samples, A action dimensions.
+
+
+def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
+    """One copy of the task, for training, evaluation or video."""
+    env = open_task(args.env_id, args.env_kwargs | kwargs)
+    # Add wrappers of your own here. They apply to evaluation too, and their state is not saved.
+    for name in args.wrappers:
+        with explained(f"--wrappers {name} must be the module:name of a callable from env to env"):
+            env = pkgutil.resolve_name(name)(env)
+            assert isinstance(env, gym.Env), f"it returned {env!r}"
+    return env
+
+
+def flat(space: gym.Space[Any], value: Any) -> np.ndarray:
+    if not isinstance(space, gym.spaces.Box):
+        value = gym.spaces.flatten(space, value)
+    return np.array(value, np.float64).ravel()  # In float32, a small change in a large reading would be lost.
+
+
+class Features(gym.Wrapper[Any, Any, Any, Any]):
+    """What the agent sees: one flat vector. With a history it is [oldest observation, action, ..., newest]."""
+
+    went_unstable = False  # Set by on_mujoco_warning, when MuJoCo gives up on a step and resets its state.
+
+    def __init__(self, env: gym.Env[Any, Any], history: int) -> None:
+        super().__init__(env)
+        self.history = history
+        self.task_space = env.observation_space
+        self.action_dtype = env.action_space.dtype
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
+        obs = flat(self.task_space, obs)
+        no_action = np.zeros(gym.spaces.flatdim(self.action_space))
+        self.seen = np.concatenate([obs, no_action] * (self.history - 1) + [obs])  # The past is padded.
+        return self.seen, info
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        Features.went_unstable = False
+        obs, reward, terminated, truncated, info = self.env.step(action.astype(self.action_dtype))
+        if Features.went_unstable:  # MuJoCo has reset itself, so truncate at the last good observation.
+            return self.seen, 0.0, False, True, {"went_unstable": True}
+        newest = flat(self.task_space, obs)
+        if self.history == 1:
+            self.seen = newest
+        else:
+            newest = np.append(flat(self.action_space, action), newest)
+            self.seen = np.append(self.seen[len(newest) :], newest)
+        return self.seen, np.asarray(reward, float).item(), bool(terminated), bool(truncated), info
+
+
+class Spaces(NamedTuple):
+    """What the networks need to know about the task."""
+
+    obs_dim: int
+    action_shape: tuple[int, ...]
+    low: list[float]
+    high: list[float]
+
+    @property
+    def action_dim(self) -> int:
+        return len(self.low)
+
+
+def read_spaces(env: gym.Env[Any, Any], args: Args) -> Spaces:
+    if holds_image(env.observation_space) or not env.observation_space.is_np_flattenable:
+        raise UserError(f"{args.env_id} observes images or no fixed size: wrap it to give a vector of features")
+    actions = env.action_space
+    if not isinstance(actions, gym.spaces.Box) or actions.dtype.kind != "f":
+        raise UserError(
+            f"{args.env_id} has the actions {actions}, and this script needs a continuous Box: try Pendulum-v1, "
+            "or for discrete actions the fork of PPO in examples/forks/discrete.patch"
+        )
+    if (actions.low == actions.high).all():
+        raise UserError(f"no action of {args.env_id} can move, as low equals high: give each actuator a ctrlrange")
+    # The bounds are rounded inwards, so that an action that is clipped in float32 is never outside them.
+    low = [-round_bound_down(-bound) for bound in actions.low.ravel().tolist()]
+    high = [round_bound_down(bound) for bound in actions.high.ravel().tolist()]
+    obs_dim = gym.spaces.flatdim(env.observation_space) * args.obs_history + len(low) * (args.obs_history - 1)
+    return Spaces(obs_dim, actions.shape, low, high)
+
+
+def holds_image(space: gym.Space[Any]) -> bool:
+    if isinstance(space, gym.spaces.Dict):
+        return any(map(holds_image, space.values()))
+    if isinstance(space, gym.spaces.Tuple):
+        return any(map(holds_image, space))
+    shape = space.shape or ()
+    return (len(shape) > 1 and space.dtype == np.uint8) or (len(shape) > 2 and math.prod(shape) >= 1024)
+
+
+def round_bound_down(bound: float) -> float:
+    """The largest float32 that is not above an upper bound. A bound of 1e30 or more means that there is none."""
+    if bound >= 1e30:
+        return math.inf
+    rounded = np.float32(bound)
+    return float(rounded if float(rounded) <= bound else np.nextafter(rounded, -np.inf))
+
+
+def soft_clip(x: Tensor, limit: float) -> Tensor:
+    """x within ±limit, and growing by a logarithm beyond. Unlike a clip, it never makes unequal values equal."""
+    inside = x.clamp(-limit, limit)
+    excess = x - inside
+    return inside + excess.sign() * excess.abs().log1p()
+
+
+class RunningMoments(nn.Module):
+    """Mean and variance of every row seen so far (Welford's method, a batch at a time)."""
+
+    ROUNDING = 1e-13  # A change smaller than this share of a value is rounding noise.
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
+        self.scale = nn.Buffer(torch.ones(size, dtype=torch.float64))  # 1 / spread, ready to use.
+
+    def add(self, rows: Tensor) -> None:
+        self.count.add_(len(rows))
+        from_old_mean = rows - self.mean
+        self.mean.add_(from_old_mean.sum(0) / self.count)
+        from_new_mean = rows - self.mean
+        self.var.add_((from_old_mean * from_new_mean - self.var).sum(0) / self.count)
+
+    def forget(self, guess_of_mean: Tensor) -> None:
+        self.count.zero_()
+        self.mean.copy_(guess_of_mean)
+        self.var.zero_()
+
+    def spread(self) -> Tensor:
+        """The standard deviation, however small. For a constant, which has none, it is max(|mean|, 1)."""
+        std = self.var.clamp(min=0).sqrt()
+        return torch.where(std > self.ROUNDING * self.mean.abs(), std, self.mean.abs().clamp(min=1))
+
+
+class ObsNormalizer(RunningMoments):
+    """Standardises observations. They enter the statistics a window at a time, where an outlier can be recognised."""
+
+    WINDOW = 1024
+
+    def __init__(self, size: int, args: Args) -> None:
+        super().__init__(size)
+        self.enabled = args.norm_obs
+        self.clip = args.obs_clip
+        self.window: list[Tensor] = []
+        self.last_usual = nn.Buffer(torch.full((size,), 1e100, dtype=torch.float64))  # Huge until it is known.
+
+    def forward(self, obs: Tensor) -> Tensor:
+        if not self.enabled:
+            return obs.float()
+        if self.clip:  # The textbook's way.
+            return ((obs.float() - self.mean.float()) * self.scale.float()).clamp(-self.clip, self.clip)
+        standardised = (obs.double() - self.mean) * self.scale
+        return soft_clip(standardised.clamp(-1e30, 1e30).float(), 3)
+
+    def update(self, obs: Tensor, step: int) -> None:
+        if not self.enabled:
+            return
+        if self.clip:
+            self.add(obs.float())
+            self.scale.copy_((self.var + 1e-8).rsqrt())
+            return
+        self.window.append(obs)
+        is_full = sum(map(len, self.window)) >= self.WINDOW
+        is_first = self.count.item() < self.WINDOW  # Until the first window is full, refit on every call.
+        if is_full or is_first:
+            self.add_window(is_first, is_full, step)
+
+    def add_window(self, is_first: bool, is_full: bool, step: int) -> None:
+        """Clamp the window to its median ± 10 usual distances, and add it to the statistics."""
+        rows = torch.cat(self.window)
+        median = rows.median(0).values
+        if is_first:
+            self.forget(median)
+        distances = (rows - median).abs()
+        # The usual distance is the 99th percentile of those that are not 0, so that a rare cue sets its own scale.
+        off_median = distances > self.ROUNDING * median.abs()
+        usual = distances.where(off_median, math.nan).nanquantile(0.99, dim=0, interpolation="lower")
+        smaller_usual = torch.fmin(usual, self.last_usual)  # A burst of glitches passes for usual in its own window.
+        limit = 10 * torch.maximum(smaller_usual, self.var.abs().sqrt())
+        self.add(rows.clamp(median - limit, median + limit))
+        self.scale.copy_(1 / self.spread())
+        if is_full:
+            self.window = []
+            self.last_usual.copy_(torch.where(usual.isnan(), self.last_usual, usual))
+            always_moves = off_median.float().mean(0) > 0.9
+            outliers = (always_moves & (distances > 10 * limit)).nonzero().tolist()
+            if outliers:
+                row, feature = outliers[0]
+                warn_of_outlier(f"observation[{feature}]", rows[row, feature].item(), step - len(rows) + row)
+
+    def get_extra_state(self) -> list[Tensor]:
+        return list(self.window)
+
+    def set_extra_state(self, window: list[Tensor]) -> None:
+        self.window = [rows.to(self.mean.device) for rows in window]
+
+
+class RewardScaler(RunningMoments):
+    """reward / max(the spread of the discounted return, peak). Subtracting a mean would change the best policy.
+
+    The `peak` is the fifth largest reward so far. What lies beyond 3 peaks is compressed, so that a glitch counts for
+    little, while a rare reward that keeps coming counts in full.
+    """
+
+    def __init__(self, args: Args) -> None:
+        super().__init__(1)
+        self.enabled = args.norm_reward
+        self.clip = args.reward_clip
+        self.gamma = args.gamma
+        self.n_step = args.n_step  # What is scaled is a sum of up to this many rewards.
+        self.running = nn.Buffer(torch.zeros(args.num_envs, dtype=torch.float64))
+        self.largest = nn.Buffer(torch.zeros(5, dtype=torch.float64))
+        self.peak = nn.Buffer(torch.tensor(1e-100, dtype=torch.float64))
+        if not self.clip:
+            self.var.zero_()
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        if not self.enabled:
+            return rewards
+        if self.clip:  # The textbook's way.
+            return (rewards * self.scale.float()).clamp(-self.clip, self.clip)
+        unit = self.peak / 10  # So 3 peaks are 30 units. The logarithm must be slow, as a glitch is replayed.
+        compressed = unit * soft_clip(rewards.double() / unit, 30 * self.n_step)
+        return (compressed * self.scale).float()
+
+    def update(self, rewards: Tensor, ended: Tensor, step: int) -> None:
+        """Both [T, N]."""
+        if not self.enabled:
+            return
+        if self.clip:
+            self.add_discounted_sums(rewards, ended)
+            self.scale.copy_((self.var + 1e-8).rsqrt())
+            return
+        if rewards.abs().max() > self.largest[-1]:
+            self.update_peak(rewards, step)
+        self.add_discounted_sums(rewards.double().clamp(-3 * self.peak, 3 * self.peak), ended)
+        self.scale.copy_(1 / self.spread().maximum(self.peak))  # So that a sparse reward scales to about 1.
+
+    def update_peak(self, rewards: Tensor, step: int) -> None:
+        sizes = rewards.abs().amax(dim=1)  # One for each step: a glitch in all envs at once is still one glitch.
+        self.largest.copy_(torch.cat([self.largest, sizes]).topk(5).values)
+        peak = self.largest[self.largest > 0].min()
+        if peak < self.peak / 10:  # The first rewards were outliers, so restart the statistics.
+            self.forget(torch.zeros(1))
+            self.running.zero_()
+        self.peak.copy_(peak)
+        if self.largest[-1] > 0 and sizes.max() > 100 * peak:
+            index = int(rewards.abs().argmax())
+            warn_of_outlier("the reward", rewards.flatten()[index].item(), step - rewards.numel() + index)
+
+    def add_discounted_sums(self, rewards: Tensor, ended: Tensor) -> None:
+        running = self.running
+        sums = []
+        decays = self.gamma * ended.logical_not()  # 0 where an episode has ended.
+        for reward, decay in zip(rewards, decays, strict=True):
+            sums.append(running + reward)
+            running = sums[-1] * decay
+        self.running.copy_(running)
+        self.add(torch.cat(sums)[:, None])
+
+
+def warn_of_outlier(what: str, value: float, step: int) -> None:
+    warn(f"{what} was {value:g} near step {step}, far beyond its usual size, so it counts for little", kind=what)
+
+
+class ActionScaler(nn.Module):
+    """Flat actions [B, A] in [-1, 1] -> the task's shape and bounds."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        if not np.isfinite([spaces.low, spaces.high]).all():
+            raise UserError("SAC needs finite action bounds: give the task a bounded Box, or use PPO")
+        self.shape = spaces.action_shape
+        self.low = nn.Buffer(torch.tensor(spaces.low))
+        self.high = nn.Buffer(torch.tensor(spaces.high))
+        self.center = nn.Buffer((self.high + self.low) / 2)
+        self.radius = nn.Buffer((self.high - self.low) / 2)
+
+    def forward(self, actions: Tensor) -> Tensor:
+        actions = torch.addcmul(self.center, self.radius, actions)  # center + radius × actions
+        actions = actions.clamp(self.low, self.high)
+        return actions.reshape(actions.shape[:-1] + self.shape)
+
+
+# ======== 3. Networks ========
+
+LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -159,16 +489,16 @@ def mlp(*sizes: int) -> nn.Sequential:
 
 
 class Agent(nn.Module):
-    """The policy: a = tanh(u), u ~ N(mean, exp(log_std)). Only the env sees actions outside [-1, 1]."""
+    """The policy: a = tanh(u), u ~ N(mean, exp(log_std)). Actions are rescaled only on their way to the env."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
         self.actor = mlp(spaces.obs_dim, *args.hidden_sizes, 2 * spaces.action_dim)
-        # With this offset, an output of 0 means log_std_init.
-        self.offset = math.atanh(2 * (args.log_std_init - LOG_STD_MIN) / (LOG_STD_MAX - LOG_STD_MIN) - 1)
-        self.normalize = ObsNormalizer(spaces.obs_dim, args.norm_obs)
-        self.scale_reward = RewardScaler(args.num_envs, args.gamma, args.norm_reward)
-        self.to_task_units = ActionScaler(spaces, scale=True)
+        share_of_range = (args.log_std_init - LOG_STD_MIN) / (LOG_STD_MAX - LOG_STD_MIN)
+        self.offset = math.atanh(2 * share_of_range - 1)  # With it, an output of 0 means log_std_init.
+        self.normalize = ObsNormalizer(spaces.obs_dim, args)
+        self.scale_reward = RewardScaler(args)
+        self.to_task_units = ActionScaler(spaces)
 
     def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log_std of u. A tanh bounds log_std, since a clamp would stop its gradient."""
@@ -182,7 +512,9 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, sampled: bool) -> Tensor:
         mean, log_std = self.gaussian(obs)
-        return torch.tanh(mean + log_std.exp() * torch.randn_like(mean) if sampled else mean)
+        if sampled:
+            return torch.tanh(mean + log_std.exp() * torch.randn_like(mean))
+        return torch.tanh(mean)
 
     def forward(self, raw_obs: Tensor, sampled: bool = False) -> Tensor:
         """The policy as it is deployed: raw observations in, actions in the task's units out."""
@@ -194,7 +526,8 @@ class Critics(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.q1, self.q2 = (mlp(spaces.obs_dim + spaces.action_dim, *args.hidden_sizes, 1) for _ in range(2))
+        self.q1 = mlp(spaces.obs_dim + spaces.action_dim, *args.hidden_sizes, 1)
+        self.q2 = mlp(spaces.obs_dim + spaces.action_dim, *args.hidden_sizes, 1)
         self.emphasis = args.action_emphasis  # Keeps a few action inputs from drowning among many observations.
 
     def forward(self, obs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -202,8 +535,7 @@ class Critics(nn.Module):
         return self.q1(inputs).squeeze(-1), self.q2(inputs).squeeze(-1)
 
 
-# ======== 3. Maths ========
-# Shapes: B samples, A action dimensions.
+# ======== 4. Maths, replay and updating ========
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -238,24 +570,24 @@ def critic_loss(
         y = compute_q_target(batch.rewards, batch.terminated, next_q, next_log_pi, alpha, discounts)
     q = torch.stack(critics(batch.obs, batch.actions))
     losses = (weights * (q - y).square()).mean(dim=1)
-    q, (loss1, loss2) = q.detach(), losses.detach()
+    q = q.detach()
+    loss1, loss2 = losses.detach()
     parts = {"qf1_values": q[0].mean(), "qf2_values": q[1].mean(), "qf1_loss": loss1, "qf2_loss": loss2}
-    return losses.sum(), (q - y).abs().mean(dim=0), parts | {"qf_loss": (loss1 + loss2) / 2}
+    td_errors = (q - y).abs().mean(dim=0)
+    return losses.sum(), td_errors, parts | {"qf_loss": (loss1 + loss2) / 2}
 
 
 def actor_loss(agent: Agent, critics: Critics, obs: Tensor, weights: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
     """L = mean w (α log π(a) - min Q(s, a)), with the gradient flowing through a ~ π.  -> the loss, mean log π"""
     actions, log_pi = agent.sample(obs)
     loss = (weights * (alpha * log_pi - torch.minimum(*critics(obs, actions)))).mean()
-    return loss, (weights * log_pi.detach()).sum() / weights.sum()
+    mean_log_pi = (weights * log_pi.detach()).sum() / weights.sum()
+    return loss, mean_log_pi
 
 
 def alpha_loss(log_alpha: Tensor, log_pi: Tensor, target_entropy: float) -> Tensor:
     """L = log α (entropy - target): α falls while the policy is more random than the target, and rises otherwise."""
     return log_alpha * (-log_pi - target_entropy)
-
-
-# ======== 4. Replay and updating ========
 
 
 class Transitions(NamedTuple):
@@ -269,30 +601,42 @@ class Transitions(NamedTuple):
 
 
 class ReplayBuffer:
-    """A ring of float32 rows, one per transition. They are stored raw, since the normalisers keep moving."""
+    """A ring of float32 rows, one per transition. They are stored raw, since the normalisers keep moving.
 
-    def __init__(self, capacity: int, spaces: Spaces) -> None:
+    Observations are stored minus a fixed `origin`, so that float32 keeps small changes in large readings.
+    """
+
+    def __init__(self, capacity: int, spaces: Spaces, args: Args) -> None:
         self.widths = [spaces.obs_dim, spaces.action_dim, spaces.obs_dim, 1, 1]
-        require_memory(capacity * sum(self.widths) * 4, f"a buffer of {capacity} transitions", "lower --buffer-size")
+        require_memory(capacity * sum(self.widths), f"a buffer of {capacity} transitions", "lower --buffer-size")
         self.rows = np.empty((capacity, sum(self.widths)), np.float32)
         self.ended = np.ones(capacity, bool)  # Whether a row is the last of its episode.
+        self.origin = np.zeros(spaces.obs_dim)
+        self.uses_origin = args.norm_obs and not args.obs_clip  # The other ways of scaling work in float32.
         self.added = self.size = 0
 
     def slots(self, ages: np.ndarray) -> np.ndarray:
         """Where the transitions of these ages are. The newest has age 0."""
         return (self.added - 1 - ages) % len(self.rows)
 
+    def newest_slots(self, count: int) -> np.ndarray:
+        """In the order in which they were added."""
+        return np.arange(self.added - count, self.added) % len(self.rows)
+
     def add(self, transitions: Transitions, truncated: Tensor) -> None:
         """One step of every env, so that an env's next step is always num_envs slots further on."""
-        count = len(transitions.obs)
-        self.added, self.size = self.added + count, min(self.size + count, len(self.rows))
-        slots = self.slots(np.arange(count)[::-1])
-        self.rows[slots] = torch.column_stack(transitions).cpu().numpy()
-        self.ended[slots] = (transitions.terminated | truncated).cpu().numpy()
+        obs, actions, next_obs, rewards, terminated = (column.numpy(force=True) for column in transitions)
+        if self.added == 0 and self.uses_origin:
+            self.origin = np.median(obs, axis=0)
+        self.added += len(obs)
+        self.size = min(self.size + len(obs), len(self.rows))
+        slots = self.newest_slots(len(obs))
+        self.rows[slots] = np.column_stack([obs - self.origin, actions, next_obs - self.origin, rewards, terminated])
+        self.ended[slots] = terminated | truncated.numpy(force=True)
 
     def end_episodes(self, which: list[bool]) -> None:
         """Mark these envs' newest steps as the last of their episodes."""
-        self.ended[self.slots(np.arange(len(which))[::-1])] |= which
+        self.ended[self.newest_slots(len(which))] |= which
 
     def keep_newest(self, count: int) -> None:
         self.size = min(self.size, count)
@@ -305,38 +649,44 @@ class ReplayBuffer:
         """Transitions n steps long, or shorter where the episode or the data ends. -> those, and each one's γⁿ [B]"""
         obs, actions, next_obs, rewards, terminated = np.split(self.rows, np.cumsum(self.widths[:-1]), axis=1)
         last = slots  # The latest step that each sum has reached.
-        sums, discounts = rewards[slots, 0], np.full(len(slots), args.gamma, np.float32)
+        sums = rewards[slots, 0]
+        discounts = np.full(len(slots), args.gamma, np.float32)
         for _ in range(args.n_step - 1):
             ages = (self.added - 1 - last) % len(self.rows)
             goes_on = ~self.ended[last] & (ages >= args.num_envs)  # The next step is of this episode, and stored.
-            last = self.slots(ages - goes_on * args.num_envs)  # It is num_envs younger. The others stay put.
+            last = np.where(goes_on, (last + args.num_envs) % len(self.rows), last)
             sums = sums + goes_on * discounts * rewards[last, 0]
             discounts[goes_on] *= args.gamma
-        columns = obs[slots], actions[slots], next_obs[last], sums, terminated[last, 0] > 0
-        batch = Transitions._make(torch.from_numpy(column).to(device) for column in columns)
+        first_obs = self.origin + obs[slots]
+        last_obs = self.origin + next_obs[last]
+        columns = first_obs, actions[slots], last_obs, sums, terminated[last, 0] > 0
+        batch = Transitions(*(torch.from_numpy(column).to(device) for column in columns))
         return batch, torch.from_numpy(discounts).to(device)
 
     def record_errors(self, slots: np.ndarray, td_errors: Tensor) -> None:
         """Uniform sampling has no use for them."""
 
     def state_dict(self) -> dict[str, Any]:
-        used = slice(self.added)
-        return {"rows": self.rows[used], "ended": self.ended[used], "added": self.added, "size": self.size}
+        used = {"rows": self.rows[: self.added], "ended": self.ended[: self.added]}
+        return used | {"origin": self.origin, "added": self.added, "size": self.size}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rows[: len(state["rows"])], self.added, self.size = state["rows"], state["added"], state["size"]
-        self.ended[: len(state["rows"])] = state.get("ended", True)  # A run that is older than --n-step has none.
+        self.origin, self.added, self.size = state["origin"], state["added"], state["size"]
+        self.rows[: self.added] = state["rows"]
+        self.ended[: self.added] = state["ended"]
 
 
 class PrioritizedBuffer(ReplayBuffer):
-    """Samples slot i with P(i) ∝ |δᵢ|^a and weighs it by P(i)^-b, the batch's largest being 1 (Schaul et al., 2016).
+    """Samples slot i with P(i) ∝ |δᵢ|^a and weighs it by P(i)^-b over the batch's largest weight (Schaul et al., 2016).
 
     The priorities are the leaves of a tree in which a node is the sum of its 16 children.
     """
 
-    def __init__(self, capacity: int, spaces: Spaces, priority_exponent: float, importance_exponent: float) -> None:
-        super().__init__(capacity, spaces)
-        self.priority_exponent, self.importance_exponent, self.highest = priority_exponent, importance_exponent, 1.0
+    def __init__(self, capacity: int, spaces: Spaces, args: Args) -> None:
+        super().__init__(capacity, spaces, args)
+        self.priority_exponent = args.priority_exponent
+        self.importance_exponent = args.importance_exponent
+        self.highest = 1.0  # The priority of a new transition.
         self.levels = [np.zeros((math.ceil(capacity / 16), 16))]  # Leaves first; a row holds one node's children.
         while len(self.levels[-1]) > 1:
             self.levels.append(np.zeros((math.ceil(len(self.levels[-1]) / 16), 16)))
@@ -349,7 +699,7 @@ class PrioritizedBuffer(ReplayBuffer):
 
     def add(self, transitions: Transitions, truncated: Tensor) -> None:
         super().add(transitions, truncated)
-        self.set_priorities(self.slots(np.arange(len(transitions.obs))), self.highest)
+        self.set_priorities(self.newest_slots(len(transitions.obs)), self.highest)
 
     def keep_newest(self, count: int) -> None:
         self.set_priorities(self.slots(np.arange(count, self.size)), 0.0)
@@ -359,7 +709,9 @@ class PrioritizedBuffer(ReplayBuffer):
         nodes = np.zeros(count, dtype=np.int64)
         for level in reversed(self.levels):  # From the root down, pick each child in proportion to its sum.
             sums = level[nodes].cumsum(axis=1)
-            nodes = 16 * nodes + (sums > np.random.random((count, 1)) * sums[:, -1:]).argmax(axis=1)
+            draws = np.random.random((count, 1)) * sums[:, -1:]
+            children = (sums > draws).argmax(axis=1)
+            nodes = 16 * nodes + children
         priorities = self.levels[0].ravel()[nodes]
         exponent = self.importance_exponent + (1 - self.importance_exponent) * progress
         return nodes, torch.from_numpy((priorities.min() / priorities) ** exponent).float()
@@ -370,7 +722,8 @@ class PrioritizedBuffer(ReplayBuffer):
         self.highest = max(self.highest, float(priorities.max()))
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"priorities": self.levels[0].ravel()[: self.added], "highest": self.highest}
+        priorities = self.levels[0].ravel()[: min(self.added, len(self.rows))]
+        return super().state_dict() | {"priorities": priorities, "highest": self.highest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -382,54 +735,112 @@ class PrioritizedBuffer(ReplayBuffer):
 def collect(state: TrainState, args: Args) -> None:
     """One step of every env, into the buffer."""
     agent, envs, obs = state.agent, state.envs, state.envs.obs
-    agent.normalize.update(obs)
-    if envs.global_step < args.learning_starts:
-        actions = obs.new_empty(args.num_envs, envs.spaces.action_dim).uniform_(-1, 1)
+    agent.normalize.update(obs, envs.global_step)
+    if envs.global_step < args.learning_starts and not args.init_from:
+        actions = torch.empty(args.num_envs, envs.spaces.action_dim, device=envs.device).uniform_(-1, 1)
     else:
         actions = agent.act(agent.normalize(obs), sampled=True)
     next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))
-    agent.scale_reward.update(rewards[None], (terminated | truncated)[None])
+    agent.scale_reward.update(rewards[None], (terminated | truncated)[None], envs.global_step)
     state.buffer.add(Transitions(obs, actions, next_obs, rewards, terminated), truncated)
 
 
-def update(state: TrainState, args: Args, progress: float) -> None:
-    """One step of the critics and, when their turns come, of the actor, the temperature and the targets."""
-    agent, critics, device = state.agent, state.critics, state.envs.device
-    slots, weights = state.buffer.sample(args.batch_size, progress)
-    (obs, actions, next_obs, rewards, terminated), discounts = state.buffer.read(slots, args, device)
-    batch = Transitions(
-        agent.normalize(obs), actions, agent.normalize(next_obs), agent.scale_reward(rewards), terminated
-    )
-    weights, alpha = weights.to(device), state.log_alpha.detach().exp()
-
-    loss, td_errors, parts = compiled(critic_loss, args)(
-        agent, critics, state.targets, batch, weights, alpha, discounts
-    )
-    descend(state.critic_optimizer, loss, args.max_grad_norm)
-    state.buffer.record_errors(slots, td_errors)
-    state.losses |= parts | {"alpha": alpha}
-    state.updates += 1
-
-    if state.updates % args.policy_frequency == 0:
-        for _ in range(args.policy_frequency if args.actor_catch_up else 1):
-            update_actor(state, batch.obs, weights, args)
-    if state.updates % args.target_network_frequency == 0:
-        with torch.no_grad():  # target += τ (critic - target), for all the weights in one call.
-            torch._foreach_lerp_(list(state.targets.parameters()), list(critics.parameters()), args.tau)
+def temperature(state: TrainState, args: Args) -> Tensor:
+    """α, in the units of the scaled rewards that it is weighed against."""
+    alpha = state.log_alpha.detach().exp()
+    if args.raw_alpha and not args.autotune:  # A fixed α is given in raw rewards.
+        return alpha * state.agent.scale_reward.scale.float().squeeze()
+    return alpha
 
 
-def update_actor(state: TrainState, obs: Tensor, weights: Tensor, args: Args) -> None:
-    state.critics.requires_grad_(False)  # The actor needs dQ/da; gradients of the critics' weights would be waste.
-    loss, log_pi = compiled(actor_loss, args)(state.agent, state.critics, obs, weights, state.log_alpha.detach().exp())
-    state.losses |= {"actor_loss": loss.detach(), "log_pi": log_pi}
+def clip_and_step(optimizer: torch.optim.Optimizer, args: Args) -> None:
+    if args.max_grad_norm:  # The network is the optimiser's first group.
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm, foreach=True)
+    optimizer.step()
+
+
+def update_critics(
+    state: TrainState, batch: Transitions, weights: Tensor, discounts: Tensor, args: Args
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """-> the size of each sample's TD error [B], the values worth logging"""
+    alpha = temperature(state, args)
+    loss, td_errors, parts = critic_loss(state.agent, state.critics, state.targets, batch, weights, alpha, discounts)
+    state.critic_optimizer.zero_grad()
+    loss.backward()
+    clip_and_step(state.critic_optimizer, args)
+    return td_errors, parts
+
+
+def update_actor(state: TrainState, obs: Tensor, weights: Tensor, args: Args) -> dict[str, Tensor]:
+    """One step of the actor and the temperature.  -> the values worth logging"""
+    loss, log_pi = actor_loss(state.agent, state.critics, obs, weights, temperature(state, args))
+    parts = {"actor_loss": loss.detach(), "log_pi": log_pi}
     if args.autotune:  # The two losses share no weight, so one step on their sum is a step on each.
         default_target = args.entropy_per_dim * state.envs.spaces.action_dim
         target_entropy = default_target if args.target_entropy is None else args.target_entropy
         temperature_loss = alpha_loss(state.log_alpha, log_pi, target_entropy)
-        state.losses["alpha_loss"] = temperature_loss.detach()
+        parts["alpha_loss"] = temperature_loss.detach()
         loss = loss + temperature_loss
-    descend(state.actor_optimizer, loss, args.max_grad_norm)
-    state.critics.requires_grad_(True)
+    own_weights = [weight for group in state.actor_optimizer.param_groups for weight in group["params"]]
+    state.actor_optimizer.zero_grad()
+    loss.backward(inputs=[weight for weight in own_weights if weight.requires_grad])  # The critics' would be waste.
+    clip_and_step(state.actor_optimizer, args)
+    return parts
+
+
+@torch.no_grad()
+def move_targets(targets: nn.Module, critics: nn.Module, tau: float) -> None:
+    """target += τ (critic - target). Buffers, such as batch norm's statistics, are averages already and are copied."""
+    for target, weight in zip(targets.parameters(), critics.parameters(), strict=True):
+        target.lerp_(weight, tau)
+    for target_buffer, buffer in zip(targets.buffers(), critics.buffers(), strict=True):
+        target_buffer.copy_(buffer)
+
+
+def gradient_step(
+    state: TrainState, raw: Transitions, weights: Tensor, discounts: Tensor, actors_turn: bool, targets_turn: bool,
+    args: Args,
+) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
+    """One step of the critics and, in their turns, of the actor and the targets.  -> as `update_critics`
+
+    A network is in training mode only during its own step, which matters once it has dropout or batch norm.
+    """
+    agent, critics = state.agent, state.critics
+    obs, next_obs = agent.normalize(raw.obs), agent.normalize(raw.next_obs)
+    batch = Transitions(obs, raw.actions, next_obs, agent.scale_reward(raw.rewards), raw.terminated)
+    td_errors, parts = update_critics(state, batch, weights, discounts, args)
+    if actors_turn:
+        agent.train()
+        critics.eval()
+        actor_steps = args.policy_frequency if args.actor_catch_up else 1
+        for _ in range(actor_steps):
+            parts |= update_actor(state, obs, weights, args)
+        agent.eval()
+        critics.train()
+    if targets_turn:
+        move_targets(state.targets, critics, args.tau)
+    return td_errors, parts
+
+
+def update(state: TrainState, args: Args, progress: float, take_step: Callable[..., Any]) -> None:
+    """Draw a batch from the buffer, and learn from it. `take_step` is gradient_step, perhaps compiled."""
+    slots, weights = state.buffer.sample(args.batch_size, progress)
+    raw, discounts = state.buffer.read(slots, args, state.envs.device)
+    state.updates += 1
+    actors_turn = state.updates % args.policy_frequency == 0
+    targets_turn = state.updates % args.target_network_frequency == 0
+    weights = weights.to(state.envs.device)
+    td_errors, parts = take_step(state, raw, weights, discounts, actors_turn, targets_turn, args)
+    state.buffer.record_errors(slots, td_errors)
+    state.losses |= parts
+
+
+def loss_curves(state: TrainState, args: Args) -> dict[str, Tensor]:
+    require_not_diverged(state.envs.global_step, {"the critics' loss": state.losses["qf_loss"]})
+    alpha = temperature(state, args)
+    if args.raw_alpha:
+        alpha = alpha / state.agent.scale_reward.scale
+    return {"losses/alpha": alpha} | {f"losses/{name}": value for name, value in state.losses.items()}
 
 
 # ======== 5. Training ========
@@ -439,10 +850,11 @@ def update_actor(state: TrainState, obs: Tensor, weights: Tensor, args: Args) ->
 class TrainState:
     """Everything that changes during a run. A field added here is checkpointed and resumed.
 
-    Networks, optimisers and other objects are restored in place, so build them in `create`.
+    A field is either plain data (numbers, text, tensors, arrays, and lists, tuples or dicts of them) or an object with
+    `state_dict` and `load_state_dict`, such as a network or an optimiser, built in `create`.
     """
 
-    envs: Envs
+    envs: Envs  # Has the present `obs` [N, ...], `step(actions)`, and `global_step`, the transitions so far.
     buffer: ReplayBuffer
     agent: Agent
     critics: Critics
@@ -454,69 +866,131 @@ class TrainState:
     losses: dict[str, Tensor] = field(default_factory=dict)  # The latest values, for the curves under losses/.
 
     @classmethod
-    def create(cls, args: Args, envs: Envs, capacity: int) -> TrainState:
-        if not np.isfinite([envs.spaces.low, envs.spaces.high]).all():
-            raise UserError(f"SAC needs finite action bounds: give {args.env_id} a bounded Box, or use PPO")
-        buffer = (
-            PrioritizedBuffer(capacity, envs.spaces, args.priority_exponent, args.importance_exponent)
-            if args.prioritized_replay
-            else ReplayBuffer(capacity, envs.spaces)
-        )
-        agent, critics = Agent(args, envs.spaces).to(envs.device), Critics(args, envs.spaces).to(envs.device)
+    def create(cls, args: Args, envs: Envs) -> TrainState:
+        sizes = (envs.spaces.obs_dim, *args.hidden_sizes)
+        weights = 3 * sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
+        require_memory(5 * weights, "the networks", "lower --hidden-sizes")  # With gradients, moments and targets.
+        require_memory(4 * args.batch_size * sum(sizes), "a batch", "lower --batch-size or --hidden-sizes")
+        capacity = min(args.buffer_size, args.budget)
+        if args.prioritized_replay:
+            buffer: ReplayBuffer = PrioritizedBuffer(capacity, envs.spaces, args)
+        else:
+            buffer = ReplayBuffer(capacity, envs.spaces, args)
+        agent = Agent(args, envs.spaces).to(envs.device).eval()
+        critics = Critics(args, envs.spaces).to(envs.device)
+        targets = copy.deepcopy(critics).eval().requires_grad_(False)
         alpha = torch.tensor(args.alpha_init if args.autotune else args.alpha, device=envs.device)
         log_alpha = alpha.log().requires_grad_()
         actor_optimizer = torch.optim.Adam(agent.parameters(), lr=args.policy_lr, fused=True)
         actor_optimizer.add_param_group({"params": [log_alpha], "lr": args.q_lr})
         critic_optimizer = torch.optim.Adam(critics.parameters(), lr=args.q_lr, fused=True)
-        targets = copy.deepcopy(critics).requires_grad_(False)
         return cls(envs, buffer, agent, critics, targets, log_alpha, actor_optimizer, critic_optimizer)
 
 
 def train(args: Args) -> Path:
     """Train until the budget is spent, and return the run's folder."""
-    if args.autotune and "alpha" in vars(args)["given"] and not args.resume:
-        print("warning: --alpha is unused while alpha is learned: add --no-autotune to hold it", file=sys.stderr)
-    with Run(args) as run:
-        args, envs = run.args, run.envs  # With --resume, these are the saved flags.
-        budget = math.ceil(args.total_timesteps / args.num_envs) * args.num_envs
-        state = TrainState.create(args, envs, capacity=min(args.buffer_size, budget))
-        sizes = (
+    if args.autotune and "alpha" in given_flags(args) and not args.resume:
+        warn("--alpha is unused while alpha is learned: add --no-autotune to hold it")
+    args = resolve_args(args)  # With --resume, these are the saved flags.
+    if args.resume and is_finished(args.resume, args):
+        return args.resume
+    if (args.budget - args.learning_starts) * args.updates_per_step < args.policy_frequency:
+        warn("the budget ends before the policy is updated: lower --learning-starts")
+    with open_envs(args) as envs:
+        state = TrainState.create(args, envs)
+        take_step = compile_if_asked(gradient_step, args)
+        plan = (
             f"{args.num_envs} envs, {args.updates_per_step:g} updates of {args.batch_size} per step, "
             f"a buffer of {len(state.buffer.rows)} ({state.buffer.rows.nbytes / 1e6:.0f} MB)"
         )
-        run.start(state, budget, sizes)
-        state.buffer.end_episodes([env.length == 0 for env in envs.envs])  # Resuming may have had to restart some.
-        if (budget - args.learning_starts) * args.updates_per_step < args.policy_frequency:
-            print("warning: the budget ends before the policy is updated: lower --learning-starts", file=sys.stderr)
-
-        while envs.global_step < budget:
-            progress = envs.global_step / budget
-            if args.anneal_lr:  # Alpha keeps its rate, so that it holds the entropy to the end.
-                state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * (1 - progress)
-                state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * (1 - progress)
-            collect(state, args)
-            updates_due = int((envs.global_step - args.learning_starts) * args.updates_per_step + 1e-6)
-            while state.updates < updates_due:
-                update(state, args, progress)
-            if run.crossed(args.clear_buffer_every):
-                state.buffer.keep_newest(args.batch_size)
-            if run.due(200):
-                run.log({f"losses/{name}": value for name, value in state.losses.items()})
-            run.tick(state)  # Evaluates and checkpoints when they are due, and stops here after Ctrl-C.
-    return run.dir
+        with open_run(args, state, plan) as run:
+            # Resuming may have restarted some envs, and a sum of n rewards must not reach across that.
+            state.buffer.end_episodes([length == 0 for length in envs.lengths])
+            while envs.global_step < args.budget:
+                progress = envs.global_step / args.budget
+                if args.anneal_lr:  # Alpha keeps its rate, so that it holds the entropy to the end.
+                    state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * (1 - progress)
+                    state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * (1 - progress)
+                collect(state, args)
+                updates_due = int((envs.global_step - args.learning_starts) * args.updates_per_step + 1e-6)  # Rounding.
+                while state.updates < updates_due:
+                    update(state, args, progress, take_step)
+                if run.crossed(args.clear_buffer_every):
+                    state.buffer.keep_newest(args.batch_size)
+                if state.losses and run.due(200):
+                    run.log(loss_curves(state, args))
+                run.tick()  # Saves and evaluates when they are due, and stops here after Ctrl-C.
+    return run.folder
 
 
-# ======== 6. Plumbing: it knows no algorithm, and is the same text in the PPO and SAC scripts ========
+# ======== 6. The runtime: it knows no algorithm, and is the same text in the PPO and SAC scripts ========
 
-FORMAT_VERSION = 1  # Of a run's folder.
-EVAL_STEP_CAP = 10_000  # Ends an evaluation episode of a task that has no time limit.
+FORMAT_VERSION = 2  # Of a run's folder.
 REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so that memory stays bounded.
-VIDEO_FRAME_CAP = 500
-CSV_HEADER = b"global_step,return,length,seconds\n"
+CSV_HEADER = "global_step,return,length,seconds\n"
+SCRIPT = Path(__file__).resolve()
+SOURCE = SCRIPT.read_bytes()  # Read now, since the file may be edited while it runs.
+WARNINGS_GIVEN: Counter[str] = Counter()
 
 
 class UserError(ValueError):
     """Something for the user to put right. The command line prints it without a traceback."""
+
+
+def say(text: str, stream: Any = None) -> None:
+    """Print, even if the terminal is gone. Losing the reader of a pipe asks the run to stop, as SIGTERM does."""
+    stream = stream or sys.stdout
+    try:
+        with tqdm.external_write_mode(stream):  # Keeps clear of the progress bar.
+            print(text, file=stream, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if isinstance(error, BrokenPipeError):
+            signal.raise_signal(signal.SIGTERM)
+
+
+def warn(text: str, kind: str = "") -> None:
+    WARNINGS_GIVEN[kind or text] += 1
+    if WARNINGS_GIVEN[kind or text] <= 3:
+        say(f"warning: {text}", sys.stderr)
+
+
+def require_finite(step: int, values: dict[str, Any], advice: str = "check the env") -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            raise UserError(f"{name} went non-finite at step {step}: {advice}")
+
+
+def require_not_diverged(step: int, tensors: dict[str, Tensor]) -> None:
+    arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+    require_finite(step, arrays, "training diverged; try a lower learning rate, or --max-grad-norm")
+
+
+def require_memory(floats: int, what: str, advice: str, root: Path = Path("/")) -> None:
+    """Memory is handed out as it is first touched, so without this check the kill would come hours later."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf]
+    if (root / "proc/self/cgroup").exists():  # A container or a Slurm job may limit any cgroup above this process.
+        limits += map(int, re.findall(r"Max address space +(\d+)", (root / "proc/self/limits").read_text()))
+        for name in re.findall(r"(?m)^\d+:(?:memory)?:/(.*)$", (root / "proc/self/cgroup").read_text()):
+            for group in Path(name), *Path(name).parents:
+                for file in group / "memory.max", "memory" / group / "memory.limit_in_bytes":
+                    with contextlib.suppress(OSError, ValueError):
+                        limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
+    if 4 * floats > min(limits):
+        raise UserError(f"{what} would take {4 * floats / 1e9:.1f} GB of memory, of {min(limits) / 1e9:.1f}: {advice}")
+
+
+def extra(function: str, needed_by: str, *arguments: Any) -> Any:
+    """Call a function of the onefile_rl package, which holds what only some runs need. It is handed this script."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    if not importlib.util.find_spec("onefile_rl"):
+        raise UserError(f"{needed_by} needs the onefile-rl package: run `pip install .` in a clone of it")
+    return pkgutil.resolve_name(f"onefile_rl.{function}")(sys.modules[__name__], *arguments)
+
+
+def compile_if_asked(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    return extra("compiling:compile_step", "--compile", function) if args.compile else function
 
 
 # -------- Flags --------
@@ -533,8 +1007,9 @@ JsonObject = dict[str, Any]
 
 # These leave what is learned as it is, so a resumed run may change them.
 OPERATING_FLAGS = {
-    "checkpoint_every", "eval_every", "capture_video", "save_model", "track", "wandb_project_name", "wandb_entity",
-    "threads", "num_workers", "compile", "cuda", "torch_deterministic", "run_dir", "resume", "evaluate",
+    "run_dir", "resume", "allow_other_code", "checkpoint_every", "log_info", "capture_video", "track",
+    "wandb_project_name", "wandb_entity", "save_model", "eval_every", "eval_episodes", "eval_max_steps", "evaluate",
+    "threads", "num_workers", "compile", "cuda", "torch_deterministic",
 }  # fmt: skip
 
 
@@ -542,35 +1017,19 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def checked(name: str, value: Any, hint: Any) -> Any:
-    """The value as a plain instance of its flag's type, if it is in range."""
-    origin, details = get_origin(hint), get_args(hint)
-    if type(None) in details:
-        return None if value is None else checked(name, value, details[0])
-    if origin is tuple and details[-1] is ...:
-        return tuple(checked(name, item, details[0]) for item in value)
-    if origin is Literal and value not in details:
-        raise UserError(f"{flag(name)} must be one of {', '.join(details)}, not {value!r}")
-    if hint == JsonObject:  # A resumed run reads it from config.json, so use from the start what JSON keeps.
-        try:
-            return json.loads(json.dumps(value, default=lambda x: str(x) if isinstance(x, Path) else x.tolist()))
-        except AttributeError as error:
-            raise UserError(f"{flag(name)} can hold only what JSON can: register a task for other objects") from error
-    if origin is Annotated and value is not None and isinstance(details[-1], int | float):
-        kind, low, high = details
-        if not low <= value <= high or kind(value) != value:
-            raise UserError(
-                f"{flag(name)} must be a {'whole ' * (kind is int)}number from {low} to {high}, not {value}"
-            )
-        return kind(value)
-    return Path(value).expanduser() if hint is Path else value.item() if isinstance(value, np.generic) else value
+def given_flags(args: Args) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in vars(args)["given"]}
 
 
-def settle_flags(args: Args, preset: dict[str, Any]) -> None:
+def settle_flags(args: Args) -> None:
     """Fill in the preset wherever no flag was given, and check every flag against its annotation."""
-    vars(args).update({name: value for name, value in preset.items() if name not in vars(args)["given"]})
+    if args.preset == "reference":
+        vars(args).update(REFERENCE | given_flags(args))
     for name, hint in get_type_hints(Args, include_extras=True).items():
-        setattr(args, name, checked(name, getattr(args, name), hint))
+        try:
+            setattr(args, name, checked(getattr(args, name), hint))
+        except ValueError as error:
+            raise UserError(f"{flag(name)} must be {error}") from error
     if args.resume and args.evaluate:
         raise UserError("give --resume or --evaluate, not both")
     if args.resume and args.run_dir and args.run_dir.resolve() != args.resume.resolve():
@@ -579,261 +1038,294 @@ def settle_flags(args: Args, preset: dict[str, Any]) -> None:
         raise UserError("--best and --sampled go with --evaluate DIR")
 
 
+def checked(value: Any, hint: Any) -> Any:
+    """The value in the plain form that config.json keeps. A ValueError says what it should have been."""
+    origin, details = get_origin(hint), get_args(hint)
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if type(None) in details:
+        return None if value is None else checked(value, details[0])
+    if origin is Literal and value not in details:
+        raise ValueError(f"one of {', '.join(map(str, details))}, not {value!r}")
+    if origin is Annotated and isinstance(details[1], int | float):
+        kind, low, high = details[:3]
+        if not isinstance(value, int | float) or not low <= value <= high or kind(value) != value:
+            noun = "whole number" if kind is int else "number"
+            raise ValueError(f"a {noun} from {low} to {high}, not {value!r}")
+        return kind(value)
+    if origin is tuple and isinstance(value, list | tuple):
+        return tuple(checked(item, details[0] if ... in details else Any) for item in value)
+    if hint is Path and isinstance(value, str | Path):
+        return Path(value).expanduser()
+    if hint == JsonObject and isinstance(value, dict):
+        return as_json(value)
+    is_plain = hint in (bool, int, str, Path, JsonObject) or origin is tuple
+    if is_plain and not isinstance(value, origin or hint):
+        raise ValueError(f"a {hint.__name__}, not {value!r}")
+    return value
+
+
+def as_json(value: Any, depth: int = 0) -> Any:
+    if depth > 32 or not isinstance(
+        value, dict | list | tuple | np.ndarray | np.generic | str | Path | int | float | None
+    ):
+        raise ValueError("what JSON can hold, at most 32 levels deep: register a task for other objects")
+    if isinstance(value, dict):
+        return {str(key): as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item, depth + 1) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value
+
+
+def parse_int(words: list[str]) -> Any:
+    """Takes 1e6. It lets 1.5 through, for `checked` to refuse by name."""
+    number = float(words[0])
+    return int(number) if number.is_integer() else number
+
+
+def parse_json(words: list[str]) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(words[0])
+    raise ValueError("""expected a JSON object such as '{"xml_file": "./robot.xml"}'""")
+
+
+def parse_args(argv: list[str]) -> Args:
+    """Each group of flags goes to tyro as a TypedDict with optional keys, so only the typed flags come back."""
+    spec: Any = tyro.constructors.PrimitiveConstructorSpec
+    int_spec = spec(1, "INT", parse_int, is_instance=bool, str_from_instance=str)
+    json_spec = spec(1, "JSON", parse_json, is_instance=bool, str_from_instance=str)
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda info: int_spec if info.type is int else None)
+
+    hints, defaults = get_type_hints(Args, include_extras=True), asdict(Args())
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    title = "Other"
+    for line in inspect.getsource(Args).splitlines():
+        code, _, comment = line.partition("  # ")
+        name = code.split(":")[0].removeprefix("    ")
+        if line.startswith("    # "):
+            title = comment
+        elif name in defaults:
+            hint = Annotated[str, json_spec] if hints[name] == JsonObject else hints[name]
+            reference = f"; reference: {REFERENCE[name]}" if name in REFERENCE else ""
+            usage = tyro.conf.arg(help=comment or None, help_behavior_hint=f"(default: {defaults[name]}{reference})")
+            groups[title][name] = Annotated[hint, usage]
+    tables = {title: TypedDict(title, flags, total=False) for title, flags in groups.items()}  # type: ignore[operator]
+    layout = TypedDict("Flags", tables)  # type: ignore[misc]
+    typed: Any = tyro.cli(tyro.conf.OmitArgPrefixes[layout], args=argv, description=Args.__doc__, registry=registry)
+    return Args(**{name: value for group in typed.values() for name, value in group.items()})
+
+
+def command_line(flags: dict[str, Any]) -> str:
+    words = ["python", SCRIPT.name]
+    for name, value in flags.items():
+        words.append(flag(f"no_{name}" if value is False else name))
+        if isinstance(value, tuple):
+            words += map(str, value)
+        elif not isinstance(value, bool):
+            words.append(json.dumps(value) if isinstance(value, dict) else str(value))
+    return shlex.join(words)
+
+
 def saved_flags(folder: Path) -> dict[str, Any]:
-    """A run that is older than a flag did without it, as the reference does."""
-    return REFERENCE | read_run_file(folder / "config.json")["args"]
+    return read_run_file(folder / "config.json")["args"]
+
+
+def find_file(path: str, first_cwd: str) -> str | None:
+    """A relative path means what it meant in the working folder where the run began, if that file is still there."""
+    if first_cwd != os.getcwd() and os.path.isfile(os.path.join(first_cwd, path)):
+        return os.path.join(first_cwd, path)
+    return path if os.path.isfile(path) else None
 
 
 def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
     """The flags of the run in `folder`, with the changes that `args` asks for."""
-    flags = saved_flags(folder)
-    if unknown := flags.keys() - asdict(args).keys():
+    config = read_run_file(folder / "config.json")
+    if unknown := config["args"].keys() - asdict(args).keys():
         raise UserError(f"{folder} has flags unknown here ({', '.join(map(flag, unknown))}): use the fork that made it")
-    saved, given = Args(**flags), {name: getattr(args, name) for name in sorted(vars(args)["given"])}
+    saved, given = asdict(Args(**config["args"])), given_flags(args)
+    for name in "env_kwargs", "eval_env_kwargs":
+        given[name] = saved[name] | given.get(name, {})
+        for key, value in given[name].items():
+            path = find_file(str(value), config["cwd"])
+            if path and Path(path).name == Path(str(saved[name].get(key))).name:  # The same file, by another path.
+                given[name][key] = saved[name][key] = path
     for name, value in given.items():
-        shortens = name == "total_timesteps" and value < saved.total_timesteps
-        if shortens or (name not in OPERATING_FLAGS | changeable and value != getattr(saved, name)):
-            raise UserError(f"{flag(name)} {value} contradicts the saved run's {getattr(saved, name)}: leave it out")
-    if given.get("env_id", saved.env_id) == saved.env_id:  # Trying one other argument keeps the rest.
-        given["env_kwargs"] = saved.env_kwargs | args.env_kwargs
-    given["resume"] = args.resume
-    return Args(**flags | given)
+        if value != saved[name] and name not in OPERATING_FLAGS | changeable:
+            raise UserError(f"{flag(name)} {value} contradicts the saved run's {saved[name]}: leave it out")
+    return Args(**saved | given)
 
 
-def parse_args(argv: list[str]) -> Args:
-    def number(word: str) -> int | float:  # Takes 1e6; `checked` refuses 1.5 by name.
-        return int(float(word)) if float(word).is_integer() else float(word)
-
-    def json_object(word: str) -> JsonObject:
-        with contextlib.suppress(ValueError):
-            if isinstance(value := json.loads(word), dict):
-                return value
-        raise ValueError(f"""expected a JSON object such as '{{"xml_file": "./robot.xml"}}', not {word}""")
-
-    def spec(kind: type, label: str, parse: Callable[[str], Any]) -> Any:
-        return tyro.constructors.PrimitiveConstructorSpec(
-            1, label, lambda words: parse(words[0]), lambda x: isinstance(x, kind), lambda x: [json.dumps(x)]
-        )
-
-    specs = {int: spec(int, "INT", number), JsonObject: spec(dict, "JSON", json_object)}
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(lambda info: specs.get(info.type))
-
-    class Unchecked(Args):  # Flags can be judged only once the preset is in.
-        __doc__ = Args.__doc__
-
-        def __post_init__(self) -> None: ...
-
-    parsed = asdict(tyro.cli(Unchecked, args=argv, registry=registry))
-    typed = {word[2:].split("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
-    return Args(**{name: value for name, value in parsed.items() if {name, f"no_{name}"} & typed})
-
-
-# -------- Scaling and gradient steps --------
-
-
-class RunningMoments(nn.Module):
-    """Mean and variance of every row seen so far (Welford's method, a batch at a time)."""
-
-    def __init__(self, size: int, enabled: bool) -> None:
-        super().__init__()
-        self.enabled = enabled
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-        self.shift, self.scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))  # Mean and 1/std, to use.
-
-    def add(self, rows: Tensor) -> None:
-        count, mean, var = self.count.add_(len(rows)), self.mean, self.var
-        deviations = rows - mean
-        mean.addcdiv_(deviations.sum(0), count)
-        var.addcdiv_((deviations * (rows - mean) - var).sum(0), count)
-        self.shift.copy_(mean)
-        self.scale.copy_((var + 1e-8).rsqrt())
-
-
-class ObsNormalizer(RunningMoments):
-    def __init__(self, size: int, enabled: bool, clip: float = 10.0) -> None:
-        super().__init__(size, enabled)
-        self.clip = clip
-
-    def update(self, obs: Tensor) -> None:
-        if self.enabled:
-            self.add(obs)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return ((obs.float() - self.shift) * self.scale).clamp(-self.clip, self.clip) if self.enabled else obs.float()
-
-
-class RewardScaler(RunningMoments):
-    """Divides rewards by the spread of a discounted sum of past rewards. A shift would change the task."""
-
-    def __init__(self, num_envs: int, gamma: float, enabled: bool) -> None:
-        super().__init__(1, enabled)
-        self.gamma = gamma
-        self.running = nn.Buffer(torch.zeros(num_envs, dtype=torch.float64))
-
-    def update(self, rewards: Tensor, ended: Tensor) -> None:
-        """Both [T, N]."""
-        if self.enabled:
-            running, sums = self.running, []
-            for reward, decay in zip(rewards, self.gamma * ~ended, strict=True):
-                sums.append(running + reward)
-                running = sums[-1] * decay
-            self.running.copy_(running)
-            self.add(torch.cat(sums)[:, None])
-
-    def forward(self, rewards: Tensor) -> Tensor:
-        return (rewards * self.scale).clamp(-10, 10) if self.enabled else rewards
-
-
-class ActionScaler(nn.Module):
-    """Flat actions [B, A] -> the task's shape and bounds. With `scale`, [-1, 1] spans each bounded dimension."""
-
-    def __init__(self, spaces: Spaces, scale: bool) -> None:
-        super().__init__()
-        self.shape = spaces.action_shape
-        self.low, self.high = nn.Buffer(torch.tensor(spaces.low)), nn.Buffer(torch.tensor(spaces.high))
-        scaled = (self.high - self.low).isfinite() & scale
-        self.center = nn.Buffer(torch.where(scaled, (self.high + self.low) / 2, 0))
-        self.radius = nn.Buffer(torch.where(scaled, (self.high - self.low) / 2, 1))
-
-    def forward(self, actions: Tensor) -> Tensor:
-        actions = torch.addcmul(self.center, self.radius, actions).clamp(self.low, self.high)
-        return actions if len(self.shape) == 1 else actions.reshape(actions.shape[:-1] + self.shape)
-
-
-def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    return compile_once(function) if args.compile else function
-
-
-compile_once: Callable[..., Any] = functools.cache(torch.compile)
-
-
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> None:
-    """One step down the loss. Only the optimiser's first group of parameters is clipped."""
-    optimizer.zero_grad()
-    loss.backward()
-    if max_grad_norm:  # As nn.utils.clip_grad_norm_, in half the time.
-        grads = [weight.grad for weight in optimizer.param_groups[0]["params"] if weight.grad is not None]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
-        torch._foreach_mul_(grads, (max_grad_norm / (norm + 1e-6)).clamp(max=1))
-    optimizer.step()
+def resolve_args(args: Args) -> Args:
+    """The flags to train with: those given, and for the rest those of the run that is resumed or fine-tuned."""
+    if args.evaluate:
+        raise UserError("train() does not evaluate: use --evaluate on the command line, or load_policy()")
+    if args.resume and args.run_dir and not (args.resume / "config.json").exists():
+        args = Args(**{name: value for name, value in given_flags(args).items() if name != "resume"})
+    if args.resume:
+        return saved_args(args.resume, args, {"total_timesteps"})
+    return extra("finetune:inherit_flags", "--init-from", args) if args.init_from else args
 
 
 # -------- Environments --------
 
 
-class Spaces(NamedTuple):
-    obs_dim: int
-    action_shape: tuple[int, ...]
-    low: list[float]
-    high: list[float]
-
-    @property
-    def action_dim(self) -> int:
-        return len(self.low)
-
-
-def raised_in_users_code(error: BaseException | None) -> bool:
-    libraries = (__file__, os.path.dirname(gym.__file__) + os.sep, os.path.dirname(importlib.__file__), "<frozen")
-    return error is not None and (
-        isinstance(error, SyntaxError)
-        or any(not frame.filename.startswith(libraries) for frame in traceback.extract_tb(error.__traceback__))
-        or raised_in_users_code(error.__context__)
-    )
+@contextlib.contextmanager
+def explained(message: str) -> Iterator[None]:
+    """Turn an error into a short message, unless it came from the user's own code, whose traceback is needed."""
+    packages = [module.__path__[0] + os.sep for module in (gym, np, importlib)]
+    libraries = (*packages, pkgutil.__file__, functools.__file__, "<frozen")
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[2:]  # The first two are this function and its caller.
+        frames = [frame for frame in frames if frame.name != "flat"]
+        if error.__context__:
+            frames += traceback.extract_tb(error.__context__.__traceback__)
+        if isinstance(error, SyntaxError) or any(not frame.filename.startswith(libraries) for frame in frames):
+            raise
+        raise UserError(f"{message} ({type(error).__name__}: {error})") from error
 
 
-def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
+def on_mujoco_warning(text: str) -> None:
+    """Left alone, MuJoCo writes MUJOCO_LOG.TXT, and warns of deprecations in gymnasium's own models."""
+    if "simulation is unstable" in text:
+        Features.went_unstable = True
+    elif "deprecated" not in text:
+        print(f"MuJoCo: {text}", file=sys.stderr)
+
+
+def open_task(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
+    """gym.make, with a short message for a wrong id or argument."""
     import mujoco  # Late, because the import fixes the rendering backend.
 
-    # Left alone, MuJoCo writes MUJOCO_LOG.TXT, and warns of deprecations in gymnasium's own models.
-    mujoco.set_mju_user_warning(lambda text: "deprecated" in text or print(f"MuJoCo: {text}", file=sys.stderr))
-    if ":" in args.env_id and os.getcwd() not in sys.path:
+    mujoco.set_mju_user_warning(on_mujoco_warning)
+    if os.getcwd() not in sys.path:  # For the user's own modules.
         sys.path.append(os.getcwd())
+    known = {name.lower(): name for name in gym.registry}
+    close = [] if env_id in gym.registry or ":" in env_id else difflib.get_close_matches(env_id.lower(), known, n=1)
+    advice = f"did you mean {known[close[0]]}?" if close else "check --env-id (module:Name-v0) and --env-kwargs"
+    with explained(f"cannot make {env_id}: {advice}"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*is out of date")
+        return gym.make(env_id, **{"disable_env_checker": True} | kwargs)
+
+
+def wrapper_names(env: gym.Env[Any, Any]) -> list[str]:
+    """From the innermost out, without those that gym.make adds."""
+    names = [*wrapper_names(env.env), type(env).__name__] if isinstance(env, gym.Wrapper) else []
+    return [name for name in names if name not in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")]
+
+
+def try_task(env: gym.Env[Any, Any], args: Args) -> None:
+    """Reset and step once, to name the usual mistakes in an env before anything is written."""
+    read_spaces(env, args)
+    env.action_space.seed(0)
+    with explained(f"in {args.env_id}, reset(self, *, seed=None, options=None) must return (observation, info)"):
+        first_obs, info = env.reset(seed=0)
+        dict(info)
+    with explained(f"in {args.env_id}, step(action) must return (observation, reward, terminated, truncated, info)"):
+        next_obs, reward, _, _, _ = env.step(env.action_space.sample())
+        np.asarray(reward, float).item()
+    declared = gym.spaces.flatdim(env.observation_space)
+    for obs in first_obs, next_obs:
+        with explained(f"an observation of {args.env_id} does not fit its observation_space"):
+            size = flat(env.observation_space, obs).size
+        if size != declared:
+            raise UserError(
+                f"{args.env_id} observes {size} numbers but declares {declared}: mend its observation_space"
+            )
+
+
+def why_only_one_copy(env: gym.Env[Any, Any], args: Args) -> str | None:
+    """What keeps a second copy from running beside `env`, if anything does."""
+    action = env.action_space.sample()
+
+    def first_step(disturbed: bool) -> bytes:
+        with seeded(0):
+            env.reset(seed=0)
+        if disturbed:
+            other.reset(seed=1)
+            other.step(copy.copy(action))
+        with seeded(0):
+            obs, reward, *_ = env.step(copy.copy(action))
+        return np.append(flat(env.observation_space, obs), np.asarray(reward)).tobytes()
+
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*is out of date")
-            return gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs | kwargs)
-    except gym.error.UnregisteredEnv as error:
-        known = {name.lower(): name for name in gym.registry}
-        close = difflib.get_close_matches(args.env_id.split(":")[-1].lower(), known, n=1)
-        hint = f"did you mean {known[close[0]]}?" if close else "for a task of your own, write module:Name-v0"
-        raise UserError(f"--env-id {args.env_id} is not a known task: {hint}") from error
+        other = make_env(args)
     except Exception as error:
-        if raised_in_users_code(error):
-            raise
-        raise UserError(f"cannot make {args.env_id}; check --env-id and --env-kwargs: {error}") from error
-
-
-def holds_image(space: gym.Space[Any]) -> bool:
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        return any(map(holds_image, space.values() if isinstance(space, gym.spaces.Dict) else space))
-    shape = space.shape or ()
-    return len(shape) > 1 and (space.dtype == np.uint8 or len(shape) > 2 and math.prod(shape) >= 1024)
-
-
-def require_finite(step: int, values: dict[str, Any], advice: str) -> None:
-    for name, value in values.items():
-        if not np.isfinite(value).all():
-            raise UserError(f"{name} went non-finite at step {step}: {advice}")
-
-
-def require_memory(size: int, what: str, advice: str) -> None:
-    """Memory is handed out as it is first touched, so without this check the kill would come hours later."""
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    with contextlib.suppress(OSError, ValueError):  # A container may have less than its machine.
-        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if size > limit:
-        raise UserError(f"{what} would take {size / 1e9:.1f} GB of memory, and there are {limit / 1e9:.1f}: {advice}")
-
-
-DIVERGED = "training diverged; try a lower learning rate, or --max-grad-norm"
+        return f"a second copy of {args.env_id} cannot be opened ({error})"
+    with other:
+        alone = first_step(disturbed=False)
+        for _ in range(5):  # Several times, since an env that no seed controls could differ by chance.
+            if first_step(disturbed=True) == alone:
+                return None  # The copies are independent.
+            if first_step(disturbed=False) != alone:
+                return None  # It does not repeat itself even alone, so there is no telling.
+    return f"the copies of {args.env_id} share state, so one disturbs the others (keep it in `self`, not in a global)"
 
 
 class Env:
-    """One copy of the task, with flat float32 observations: [oldest, action, ..., action, newest].
-
-    Each episode has a seed of its own, so its number and its actions are enough to play it again.
-    """
+    """One copy of the task. Each episode has a seed of its own, so its number and actions can play it again."""
 
     def __init__(self, args: Args, stream: int, **kwargs: Any) -> None:
-        self.env, self.key, self.history = make_env(args, **kwargs), (args.seed, stream), args.obs_history
-        self.obs_space, actions = self.env.observation_space, self.env.action_space
-        if not isinstance(actions, gym.spaces.Box) or actions.dtype.kind != "f":
-            raise UserError(f"{args.env_id} has the actions {actions}: choose a task with a continuous Box of actions")
-        if holds_image(self.obs_space) or not self.obs_space.is_np_flattenable:
-            raise UserError(f"{args.env_id} observes images or no fixed size: wrap it to give a vector of features")
-        self.action_dtype, self.time_limit = actions.dtype, self.env.spec and self.env.spec.max_episode_steps
-        # Huge bounds stand for none. The rest are rounded inwards to float32, so that no clipped action is outside.
-        exact = np.stack([-actions.low.ravel(), actions.high.ravel()])
-        outer = np.where(exact < 1e30, exact, np.inf).astype(np.float32)
-        low, high = np.where((outer > exact) & (exact < 1e30), np.nextafter(outer, -np.inf), outer)
-        obs_dim = gym.spaces.flatdim(self.obs_space) * self.history + len(low) * (self.history - 1)
-        self.spaces = Spaces(obs_dim, actions.shape, (-low).tolist(), high.tolist())
-
-    def flatten(self, obs: Any) -> np.ndarray:
-        is_box = isinstance(self.obs_space, gym.spaces.Box)
-        return np.array(obs if is_box else gym.spaces.flatten(self.obs_space, obs), np.float32).ravel()  # A copy.
+        task = make_env(args, **kwargs)
+        self.env, self.spaces = Features(task, args.obs_history), read_spaces(task, args)
+        self.time_limit = task.spec.max_episode_steps if task.spec else None
+        self.key, self.log_info, self.wrappers = (args.seed, stream), args.log_info, wrapper_names(task)
 
     def reset(self, episode: int) -> None:
         seed = int(np.random.SeedSequence([*self.key, episode]).generate_state(1)[0])
-        obs = self.flatten(self.env.reset(seed=seed)[0])
-        self.obs = np.concatenate([obs, np.zeros(self.spaces.action_dim, np.float32)] * (self.history - 1) + [obs])
+        self.obs, self.info = self.env.reset(seed=seed)
         self.episode, self.length, self.total_reward, self.ended = episode, 0, 0.0, False
-        self.actions: list[np.ndarray] = []
+        self.info_sums: dict[str, float] = defaultdict(float)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
-        obs, reward, terminated, truncated, self.info = self.env.step(np.array(action, self.action_dtype))
-        obs, reward = self.flatten(obs), np.asarray(reward, float).item()
-        if self.history > 1:
-            obs = np.concatenate([self.obs[obs.size + action.size :], action.ravel(), obs])
-        if self.length < REPLAY_STEP_CAP:
-            self.actions.append(action)
-        self.obs, self.ended = obs, bool(terminated or truncated)
+        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
+        self.ended = terminated or truncated
         self.length += 1
         self.total_reward += reward
-        return obs, reward, bool(terminated), bool(truncated)
+        for key, value in self.info.items():
+            if (str(key).startswith("reward") or key in self.log_info) and isinstance(value, (float, int, np.generic)):
+                self.info_sums[key] += float(value)
+        return self.obs, reward, terminated, truncated
+
+    def result(self) -> dict[str, Any]:
+        success = self.info.get("is_success", self.info.get("success"))
+        ending = {"success": success, "unstable": "went_unstable" in self.info, "cut": not self.ended}
+        return {"return": self.total_reward, "length": self.length, "info": self.info_sums} | ending
+
+    def step_and_reset(self, action: np.ndarray) -> tuple[Any, ...]:
+        """-> the four results of `step`, the observation to act on next, and the episode's result if it ended"""
+        transition, result = self.step(action), None
+        if self.ended:
+            result = self.result()
+            self.reset(self.episode + 1)
+        return *transition, self.obs, result
+
+    def replay(self, record: tuple[int, list[np.ndarray]] | None) -> np.ndarray:
+        """Given an episode's number and actions, play it from its start. -> the observation; NaN if it ends early"""
+        if record:
+            self.reset(record[0])
+            for action in record[1]:
+                if not self.ended:
+                    self.step(action)
+        return self.obs * math.nan if self.ended else self.obs
+
+
+class EnvGroup:
+    """The training envs that one process steps."""
+
+    def __init__(self, args: Args, indices: range) -> None:
+        self.envs = [Env(args, stream=1 + index) for index in indices]  # Stream 0 is for evaluation.
+
+    def call(self, method: str, arguments: Any) -> list[Any]:
+        return [getattr(env, method)(argument) for env, argument in zip(self.envs, arguments, strict=True)]
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.env.close()
 
 
 class Envs:
@@ -841,137 +1333,74 @@ class Envs:
 
     def __init__(self, args: Args) -> None:
         self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-        self.envs = [Env(args, stream=1 + index) for index in range(args.num_envs)]  # Stream 0 is for evaluation.
-        self.spaces, self.workers = self.envs[0].spaces, min(args.num_workers, args.num_envs)
-        self.pool = ThreadPoolExecutor(self.workers, initializer=torch.set_flush_denormal, initargs=(True,))
+        if args.num_workers > 1:
+            self.group = extra("workers:start", "--num-workers", args)
+        else:
+            self.group = EnvGroup(args, range(args.num_envs))
+        first = self.group.envs[0]
+        self.spaces, self.time_limit, self.wrappers = first.spaces, first.time_limit, first.wrappers
         self.global_step = 0
-        self.finished: list[tuple[int, float, int]] = []  # The step, return and length of episodes not yet logged.
-        self.cuts = [0] * args.num_envs  # The length at which each env's first episode is cut short; 0 is never.
-        for env in self.envs:
-            env.reset(episode=0)
-        self.observe()
+        self.episodes = [-1] * args.num_envs  # The number of each env's present episode,
+        self.lengths = [0] * args.num_envs  # and its length so far.
+        self.actions: list[np.ndarray] = []  # Those of all envs, as far back as the oldest episode goes.
+        self.finished: list[dict[str, Any]] = []  # The episodes that are not yet logged.
+        self.failed = False
+        self.restart([True] * args.num_envs)
 
-    def stagger(self) -> None:
-        """Spread the envs evenly over the task's time limit, if it has one, by cutting their first episodes short."""
-        limit = self.envs[0].time_limit or 0
-        self.cuts = [limit * index // len(self.envs) for index in range(len(self.envs))]
-
-    def observe(self) -> None:
-        obs = np.array([env.obs for env in self.envs])
-        require_finite(self.global_step, {"an observation": obs}, "check the env")
+    def observe(self, rows: Any) -> None:
+        require_finite(self.global_step, {"an observation": (obs := np.array(rows))})
         self.obs = torch.from_numpy(obs).to(self.device)
+
+    def restart(self, which: list[bool]) -> None:
+        """Begin the next episode in these envs. What is left of the present one is not logged."""
+        records: list[Any] = [None] * len(which)
+        for index in np.flatnonzero(which):
+            self.episodes[index] += 1
+            self.lengths[index] = 0
+            records[index] = (self.episodes[index], [])
+        self.observe(self.group.call("replay", records))
 
     def step(self, actions: Tensor) -> tuple[Tensor, ...]:
         """Returns next_obs, rewards, terminated, truncated, all from before any reset. Act on `self.obs` next."""
-        self.global_step += len(self.envs)
-        rows = actions.cpu().numpy().copy()
-        results: list[Any] = [None] * len(self.envs)
-        require_finite(self.global_step, {"the policy's action": rows}, DIVERGED)
-        waiting = iter(range(len(self.envs)))
+        self.global_step += len(self.lengths)
+        require_not_diverged(self.global_step, {"the policy's action": actions})
+        self.actions.append(actions.numpy(force=True).copy())
+        self.failed = True  # Until the step has gone well.
+        *columns, obs, results = zip(*self.group.call("step_and_reset", self.actions[-1]), strict=True)
+        next_obs, rewards, terminated, truncated = map(np.array, columns)
+        rewards = rewards.astype(np.float32)
+        require_finite(self.global_step, {"an observation": next_obs, "a reward": rewards})
+        self.observe(obs)
+        self.failed = False
+        for index, result in enumerate(results):
+            self.lengths[index] += 1
+            if result:
+                self.finished.append(result | {"step": self.global_step, "env": index})
+                self.episodes[index] += 1
+                self.lengths[index] = 0
+        needed = min(max(self.lengths), REPLAY_STEP_CAP)
+        self.actions = self.actions[len(self.actions) - needed :]
+        return tuple(torch.from_numpy(array).to(self.device) for array in (next_obs, rewards, terminated, truncated))
 
-        def work() -> None:  # Threads gain because MuJoCo releases the GIL.
-            for index in waiting:
-                results[index] = self.envs[index].step(rows[index])
-
-        helpers = [self.pool.submit(work) for _ in range(self.workers - 1)]
-        work()
-        for helper in helpers:
-            helper.result()
-        next_obs, rewards, terminated, truncated = map(np.array, zip(*results, strict=True))
-        require_finite(self.global_step, {"an observation": next_obs, "a reward": rewards}, "check the env")
-        for index, env in enumerate(self.envs):
-            if env.ended:
-                self.finished.append((self.global_step, env.total_reward, env.length))
-                env.reset(env.episode + 1)
-            elif env.episode == 0 and env.length == self.cuts[index]:  # Only part of an episode, so not logged.
-                truncated[index] = True
-                env.reset(episode=1)
-        self.observe()
-        arrays = next_obs, rewards.astype(np.float32), terminated, truncated
-        return tuple(torch.from_numpy(array).to(self.device) for array in arrays)
+    def snapshot(self) -> dict[str, Any]:
+        lists = {name: list(getattr(self, name)) for name in ("episodes", "lengths", "actions")}
+        return lists | {"global_step": self.global_step, "obs": self.obs}
 
     def state_dict(self) -> dict[str, Any]:
-        records = [(env.episode, np.array(env.actions), env.length, env.total_reward, env.obs) for env in self.envs]
-        return {"global_step": self.global_step, "episodes": records}
+        return self.snapshot() | {"actions": np.array(self.actions)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A MuJoCo env cannot be pickled, and qpos and qvel are not its whole state. So play each episode again."""
-        self.global_step, exact = state["global_step"], True
-        for env, (episode, actions, length, total_reward, obs) in zip(self.envs, state["episodes"], strict=True):
-            env.reset(episode)
-            for action in actions.copy():
-                if not env.ended:
-                    env.step(action)
-            if env.ended or (env.length, env.total_reward) != (length, total_reward) or (env.obs != obs).any():
-                env.reset(episode + 1)
-                exact = False
-        if not exact:
-            print("warning: the env did not replay exactly, so it resumes with fresh episodes", file=sys.stderr)
-        self.observe()
-
-    def close(self) -> None:
-        self.pool.shutdown()
-        for env in self.envs:
-            env.env.close()
-
-
-# -------- Saving and loading --------
-
-
-def pack(value: Any) -> Any:
-    """Any part of the TrainState as tensors and plain values, which load without running code. Copies no array."""
-    if hasattr(value, "state_dict"):
-        return pack(value.state_dict())
-    if isinstance(value, np.ndarray):
-        return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, np.random.Generator):
-        return pack(value.bit_generator.state)
-    if isinstance(value, torch.Generator | np.random.RandomState | random.Random):
-        return pack(value.getstate() if isinstance(value, random.Random) else value.get_state())
-    if isinstance(value, dict):
-        return {pack(key): pack(item) for key, item in value.items()}
-    if isinstance(value, tuple) and globals().get(type(value).__name__) is type(value):  # One of our NamedTuples.
-        return {"__record__": type(value).__name__, "fields": pack(tuple(value))}
-    if isinstance(value, list | tuple | deque):
-        return (tuple if isinstance(value, tuple) else list)(map(pack, value))
-    if isinstance(value, Tensor | int | float | str | set | None):
-        return value
-    if not hasattr(value, "__dict__"):
-        raise TypeError(f"a checkpoint cannot hold a {type(value).__name__}: keep it out of TrainState")
-    return pack({name: x for name, x in vars(value).items() if not inspect.isroutine(x) and not inspect.isclass(x)})
-
-
-def unpack(saved: Any, live: Any = None) -> Any:
-    """The reverse of `pack`. Returns `live` restored in place, since others refer to it, or else a new plain value."""
-    if hasattr(live, "load_state_dict"):
-        live.load_state_dict(unpack(saved))
-    elif isinstance(live, np.random.Generator):
-        live.bit_generator.state = unpack(saved)
-    elif isinstance(live, torch.Generator | np.random.RandomState | random.Random):
-        (live.setstate if isinstance(live, random.Random) else live.set_state)(unpack(saved))
-    elif isinstance(saved, Tensor):
-        if not isinstance(live, Tensor) or (live.shape, live.dtype) != (saved.shape, saved.dtype):
-            return saved.clone()
-        live.detach().copy_(saved.detach())
-    elif isinstance(saved, list | tuple):
-        items = map(unpack, saved, itertools.chain(live or (), itertools.repeat(None)))
-        return deque(items, live.maxlen) if isinstance(live, deque) else getattr(live, "_make", type(saved))(items)
-    elif isinstance(saved, dict) and "__record__" in saved:
-        return globals()[saved["__record__"]]._make(unpack(saved["fields"], live))
-    elif isinstance(saved, dict) and "__array__" in saved:
-        return saved["__array__"].numpy() if live is None else saved["__array__"].numpy().copy()
-    elif isinstance(saved, dict) and isinstance(live, dict | None):
-        live = {} if live is None else live
-        entries = {key: unpack(item, live.get(key)) for key, item in saved.items()}
-        live.clear()
-        live.update(entries)
-    elif isinstance(saved, dict):
-        vars(live).update({name: unpack(item, getattr(live, name, None)) for name, item in saved.items()})
-    else:
-        return saved
-    return live
+        self.global_step, self.episodes, self.lengths = state["global_step"], state["episodes"], state["lengths"]
+        self.actions = list(state["actions"].copy())
+        records = []
+        for index, (episode, length) in enumerate(zip(self.episodes, self.lengths, strict=True)):
+            records.append((episode, [rows[index] for rows in self.actions[len(self.actions) - length :]]))
+        obs = torch.from_numpy(np.array(self.group.call("replay", records))).to(state["obs"].dtype)
+        differs = (obs != state["obs"]).any(dim=1) | (torch.tensor(self.lengths) > REPLAY_STEP_CAP)
+        if differs.any():
+            warn("the env did not replay exactly, so it resumes with fresh episodes")
+        self.restart(differs.tolist())
 
 
 def random_state() -> tuple[Any, ...]:
@@ -983,7 +1412,8 @@ def set_random_state(state: tuple[Any, ...]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.set_rng_state(state[2])
-    torch.cuda.set_rng_state_all(state[3][: torch.cuda.device_count()])
+    if state[3]:
+        torch.cuda.set_rng_state_all(state[3][: torch.cuda.device_count()])
 
 
 @contextlib.contextmanager
@@ -999,17 +1429,94 @@ def seeded(seed: int) -> Iterator[None]:
         set_random_state(before)
 
 
-def write_run_file(path: Path, content: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def open_envs(args: Args) -> Iterator[Envs]:
+    """Try the task, set the process up, and build the envs. Nothing is written, so a refusal leaves no folder."""
+    WARNINGS_GIVEN.clear()
+    if args.track:
+        extra("tracking:require_wandb", "--track")
+    if args.capture_video:
+        extra("video:require_camera", "--capture-video", args)
+    with seeded(args.seed), make_env(args) as env:
+        try_task(env, args)
+        if (args.num_envs > 1 or args.eval_episodes > 0) and (reason := why_only_one_copy(env, args)):
+            raise UserError(f"{reason}. To train on one copy, give --num-envs 1 --eval-episodes 0")
+    torch.set_num_threads(args.threads)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.empty(30 << 20, dtype=torch.uint8)  # For speed: once glibc has freed a large block, it keeps its heap.
+    with contextlib.ExitStack() as cleanup, seeded(args.seed):
+        torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which a CPU handles very slowly.
+        cleanup.callback(torch.set_flush_denormal, False)
+        envs = Envs(args)
+        cleanup.callback(envs.group.close)
+        if args.eval_env_kwargs and args.eval_episodes > 0:
+            with evaluation_envs(args, envs.spaces, copies=1):
+                pass
+        yield envs
+
+
+# -------- Saving and loading --------
+
+
+def pack(value: Any) -> Any:
+    """Plain data in a form that torch loads without running code: NumPy's values become tensors, without a copy."""
+    if isinstance(value, Tensor):
+        return value.cpu()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(map(pack, value))
+    if type(value) in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
+        return type(value)((key, pack(item)) for key, item in value.items())
+    if type(value) is np.ndarray:
+        return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
+    if isinstance(value, np.generic):
+        return {"__scalar__": torch.from_numpy(np.array([value]))}
+    raise TypeError(f"it holds a {type(value).__name__} that is not plain data")
+
+
+def unpack(saved: Any) -> Any:
+    match saved:
+        case {"__array__": tensor}:
+            return tensor.numpy()
+        case {"__scalar__": tensor}:
+            return tensor.numpy()[0]
+        case dict():
+            return type(saved)((key, unpack(item)) for key, item in saved.items())
+        case list() | tuple():
+            return type(saved)(map(unpack, saved))
+    return saved
+
+
+def pack_fields(state: Any) -> dict[str, Any]:
+    packed = {}
+    for name, value in vars(state).items():
+        try:
+            packed[name] = pack(value.state_dict() if hasattr(value, "state_dict") else value)
+        except TypeError as error:
+            raise UserError(f"TrainState.{name} cannot be saved, as {error}: see TrainState for what can") from error
+    return packed
+
+
+def restore_fields(state: Any, packed: dict[str, Any]) -> None:
+    """Networks, optimisers and learned tensors are restored in place, since other fields refer to them."""
+    for name, saved in unpack(packed).items():
+        live: Any = getattr(state, name, None)
+        if hasattr(live, "load_state_dict"):
+            live.load_state_dict(saved)
+        elif isinstance(live, Tensor) and isinstance(saved, Tensor) and live.requires_grad:
+            live.detach().copy_(saved.detach())
+        else:
+            setattr(state, name, saved.to(live.device) if isinstance(live, Tensor) and saved is not None else saved)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Any]:
     """Write beside the file and then swap, so that a kill or a full disk leaves the old one good."""
-    content = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM} | content
-    content = content if path.suffix == ".json" else pack(content)
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            if path.suffix == ".json":
-                file.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
-            else:
-                torch.save(content, file)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -1019,10 +1526,19 @@ def write_run_file(path: Path, content: dict[str, Any]) -> None:
         raise UserError(f"cannot write {path} ({cause}): free some space, then --resume") from error
 
 
+def write_run_file(path: Path, content: dict[str, Any]) -> None:
+    content = content | {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM}
+    with replacing(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
+        else:
+            torch.save(content, file)
+
+
 def read_run_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         too_early = path.name == "best_policy.pt" and path.with_name("config.json").exists()
-        advice = "wait for the first evaluation" if too_early else "give the folder of one run, such as runs/<name>"
+        advice = "the run has had no evaluation" if too_early else "give the folder of one run, such as runs/<name>"
         raise UserError(f"{path} does not exist: {advice}")
     try:
         if path.suffix == ".json":
@@ -1032,36 +1548,25 @@ def read_run_file(path: Path) -> dict[str, Any]:
                 if archive.testzip():  # torch.load would not notice.
                     raise ValueError("wrong checksum")
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        newer = content["format_version"] > FORMAT_VERSION
-        algorithm = None if newer else content["algorithm"]
+        format_version = int(content["format_version"])
+        if path.name == "config.json" and format_version <= FORMAT_VERSION:
+            content["args"] = dict(content["args"])
     except Exception as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}): restore it from a copy, or start anew") from error
-    if newer:
-        raise UserError(f"{path} has the newer format {content['format_version']}: upgrade onefile-rl to open it")
-    if algorithm != ALGORITHM:
-        raise UserError(f"{path.parent} is a {str(algorithm).upper()} run: use {algorithm}_continuous_action.py")
+    if format_version > FORMAT_VERSION:
+        raise UserError(f"{path} has the newer format {format_version}: upgrade onefile-rl to open it")
+    if (algorithm := str(content.get("algorithm"))) != ALGORITHM:
+        raise UserError(f"{path.parent} is a {algorithm.upper()} run: use {algorithm}_continuous_action.py")
+    if format_version < FORMAT_VERSION:
+        return extra("migrations:upgrade", f"a run of format {format_version}", path, content)
     return content
-
-
-def frozen(agent: Agent, step: int) -> Agent:
-    """A copy on the CPU, to evaluate or to save."""
-    agent = copy.deepcopy(agent).cpu().requires_grad_(False).eval()
-    require_finite(step, {f"the agent's {name}": value.numpy() for name, value in agent.named_parameters()}, DIVERGED)
-    return agent
-
-
-def record_policy(agent: Agent, spaces: Spaces, step: int) -> dict[str, Any]:
-    """The probe lets `rebuild_policy` notice a script whose network is not the one that was trained."""
-    wobble = torch.arange(4.0 * spaces.obs_dim).sin().view(4, -1)
-    obs = (agent.normalize.mean + agent.normalize.var.sqrt() * wobble).float()
-    return {"global_step": step, "spaces": tuple(spaces), "agent": agent, "probe": (obs, agent(obs))}
 
 
 def rebuild_policy(record: dict[str, Any], args: Args, folder: str | Path) -> Agent:
     with torch.random.fork_rng(devices=[]):
         agent = Agent(args, Spaces(*record["spaces"])).requires_grad_(False).eval()
     with contextlib.suppress(RuntimeError):
-        agent.load_state_dict(record["agent"])
+        agent.load_state_dict(unpack(record["agent"]))
         obs, actions = record["probe"]
         if (agent(obs) - actions).abs().max() <= 1e-3 * actions.abs().max() + 1e-6:
             return agent
@@ -1074,114 +1579,134 @@ def load_policy(run_dir: str | Path, best: bool = False) -> Agent:
     return rebuild_policy(read_run_file(Path(run_dir, "best_policy.pt" if best else "policy.pt")), args, run_dir)
 
 
-# -------- Evaluation and video --------
+def made_by_other_code(folder: Path, config: dict[str, Any]) -> bool:
+    """Judged by the folder's latest copy of its script, which is parsed and never run. Comments are not code."""
+    if not config["copies"] or not (folder / config["copies"][-1]).is_file():
+        return config["script"] != SCRIPT.name
+    with contextlib.suppress(SyntaxError, ValueError):
+        return ast.dump(ast.parse((folder / config["copies"][-1]).read_bytes())) != ast.dump(ast.parse(SOURCE))
+    return True
 
 
-@torch.no_grad()
-def play(agent: Agent, envs: list[Env], args: Args, step: int) -> Iterator[None]:
-    """Play the envs' episodes to their ends, pausing before each step."""
-    cap = envs[0].time_limit or EVAL_STEP_CAP
-    while playing := [env for env in envs if not env.ended and env.length < cap]:
-        yield
-        actions = agent(torch.from_numpy(np.array([env.obs for env in playing])), args.sampled).numpy()
-        require_finite(step, {"the policy's action": actions}, DIVERGED)
-        obs, rewards, *_ = zip(*map(Env.step, playing, actions), strict=True)
-        require_finite(step, {"an evaluation observation": obs, "an evaluation reward": rewards}, "check the env")
-
-
-def evaluate(agent: Agent, args: Args, step: int) -> dict[str, float]:
-    """Score a policy on envs and random streams of its own. Every call plays from the same starts."""
-    returns, successes, capped = list[float](), [], 0
-    with seeded(args.seed ^ 0x5EED5EED), contextlib.ExitStack() as stack:
-        envs = [Env(args, stream=0) for _ in range(min(args.eval_episodes, 32))]
-        for env in envs:
-            stack.callback(env.env.close)
-        if envs[0].spaces[:2] != (len(agent.normalize.mean), agent.to_task_units.shape):
-            raise UserError(f"the spaces of {args.env_id} do not fit the policy: check --env-id and --env-kwargs")
-        while group := envs[: args.eval_episodes - len(returns)]:
-            for episode, env in enumerate(group, start=len(returns)):
-                env.reset(episode)
-            for _ in play(agent, group, args, step):
-                pass
-            returns += [env.total_reward for env in group]
-            successes += [env.info.get("is_success") for env in group]
-            capped += sum(not env.ended for env in group)
-    if capped:
-        tqdm.write(f"warning: evaluation stopped {capped} episodes at its cap of {EVAL_STEP_CAP} steps", sys.stderr)
-    scores = {"eval_return": float(np.mean(returns)), "eval_return_std": float(np.std(returns))}
-    if any(success is not None for success in successes):
-        scores["success_rate"] = float(np.mean(list(map(bool, successes))))
-    return scores
-
-
-def describe(scores: dict[str, float], args: Args) -> str:
-    success = f", success rate {scores['success_rate']:.0%}" if "success_rate" in scores else ""
-    spread = f"{scores['eval_return_std']:.2f} over {args.eval_episodes} episodes"
-    return f"eval_return {scores['eval_return']:.2f} +/- {spread}{success}"
-
-
-def choose_renderer() -> None:
-    """With no display, MuJoCo must be told its backend before it is imported. So try each in a process of its own."""
-    if sys.platform == "linux" and not {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
-        for backend in "egl", "osmesa":
-            trial = [sys.executable, "-c", "import mujoco; mujoco.GLContext(8, 8).make_current()"]
-            if subprocess.run(trial, env=os.environ | {"MUJOCO_GL": backend}, capture_output=True).returncode == 0:
-                os.environ["MUJOCO_GL"] = backend
-                return
+# -------- Evaluation --------
 
 
 @contextlib.contextmanager
-def camera(args: Args) -> Iterator[Env]:
-    """The first evaluation episode, ready to film."""
-    with seeded(args.seed ^ 0x5EED5EED), contextlib.ExitStack() as stack:
-        make_env(args).close()  # A fault of the task itself is not one of filming.
-        try:
-            env = Env(args, stream=0, render_mode="rgb_array")
-            task: Any = stack.enter_context(env.env).unwrapped
-            if hasattr(task, "mujoco_renderer"):  # Small and plain frames are ten times as fast in software.
-                task.mujoco_renderer.width, task.mujoco_renderer.height = 320, 240
-                task.model.light_castshadow[:] = task.model.mat_reflectance[:] = task.model.vis.quality.offsamples = 0
-                cameras = [task.model.camera(index).name for index in range(task.model.ncam)]
-                if "track" in cameras and not {"camera_id", "camera_name"} & args.env_kwargs.keys():
-                    task.mujoco_renderer.camera_id = cameras.index("track")  # gymnasium's default stands still.
-            env.reset(episode=0)
-            with warnings.catch_warnings(action="ignore"):
-                np.asarray(env.env.render(), np.uint8)
-        except Exception as error:
-            advice = "it needs render_mode rgb_array and, with no display, OSMesa (apt install libosmesa6) or EGL"
-            raise UserError(f"--capture-video cannot film {args.env_id} ({error}): {advice}") from error
-        yield env
+def evaluation_envs(args: Args, spaces: Spaces, copies: int) -> Iterator[list[Env]]:
+    """Envs and random streams of their own: every evaluation has the same starts, and training is unchanged."""
+    with seeded(args.seed ^ 0x5EED5EED), contextlib.ExitStack() as cleanup:
+        envs = [Env(args, stream=0, **args.eval_env_kwargs) for _ in range(copies)]
+        for env in envs:
+            cleanup.callback(env.env.close)
+        theirs, ours = (envs[0].spaces.obs_dim, envs[0].spaces.action_shape), (spaces.obs_dim, spaces.action_shape)
+        if theirs != ours:
+            raise UserError(f"the spaces of {args.env_id}, {theirs}, do not fit the policy's {ours}: check its flags")
+        yield envs
 
 
-def film(agent: Agent, args: Args, folder: Path, step: int) -> Path:
-    import imageio.v3 as imageio
+@torch.no_grad()
+def evaluate(
+    policy: Agent, record: dict[str, Any], args: Args, copies: int, each_step: Callable[[], Any]
+) -> JsonObject:
+    step, results = record["global_step"], []
+    with evaluation_envs(args, Spaces(*record["spaces"]), min(args.eval_episodes, copies)) as envs:
+        max_steps = envs[0].time_limit or args.eval_max_steps or max(10_000, 2 * record["longest_episode"])
+        for first in range(0, args.eval_episodes, len(envs)):
+            group = envs[: args.eval_episodes - first]
+            for episode, env in enumerate(group, start=first):
+                env.reset(episode)
+            while playing := [env for env in group if not env.ended and env.length < max_steps]:
+                each_step()
+                actions = policy(torch.from_numpy(np.array([env.obs for env in playing])), args.sampled)
+                require_not_diverged(step, {"the policy's action": actions})
+                obs, rewards, _, _ = zip(*map(Env.step, playing, actions.numpy()), strict=True)
+                require_finite(step, {"an evaluation observation": obs, "an evaluation reward": rewards})
+            results += [env.result() for env in group]
+    name, returns = "eval_return", [result["return"] for result in results]
+    if cut := sum(result["cut"] for result in results):
+        warn(f"evaluation cut {cut} episodes at {max_steps} steps: raise --eval-max-steps, or set a time limit")
+        name = "eval_partial_return"
+    if unstable := sum(result["unstable"] for result in results):
+        warn(f"the simulation went unstable in {unstable} evaluation episodes, which ended there")
+    scores = {name: float(np.mean(returns)), f"{name}_std": float(np.std(returns))}
+    if any(result["success"] is not None for result in results):
+        scores["success_rate"] = float(np.mean([bool(result["success"]) for result in results]))
+    return scores
 
-    with camera(args) as env:
-        fps = env.env.metadata.get("render_fps") or 25
-        stride = math.ceil(fps / 25)
-        moments = itertools.islice(play(agent, [env], args, step), 0, VIDEO_FRAME_CAP * stride, stride)
-        frames = np.array([np.array(env.env.render()) for _ in moments])
-    path = folder / "videos" / f"step-{step}{'-sampled' * args.sampled}.gif"
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(imageio.imwrite("<bytes>", frames, extension=".gif", duration=1000 * stride / fps, loop=0))
-    return path
+
+def describe(scores: dict[str, Any], args: Args) -> str:
+    name = "eval_return" if "eval_return" in scores else "eval_partial_return"
+    text = f"{name} {scores[name]:.2f} +/- {scores[name + '_std']:.2f} over {args.eval_episodes} episodes"
+    return f"{text}, success rate {scores['success_rate']:.0%}" if "success_rate" in scores else text
 
 
-def evaluate_saved(folder: Path, args: Args) -> None:
-    free = {"best", "sampled", "eval_episodes", "seed", "env_id", "env_kwargs"}
-    filming, args = args.capture_video, saved_args(folder, args, free)
+def evaluate_saved(folder: Path, typed: Args) -> None:
+    args = saved_args(folder, typed, {"best", "sampled", "seed", "env_id", "env_kwargs", "eval_env_kwargs", "wrappers"})
+    args.eval_env_kwargs |= typed.env_kwargs | typed.eval_env_kwargs  # What is typed now beats what was saved.
+    args.eval_episodes = args.eval_episodes or Args.eval_episodes
+    if typed.capture_video:
+        extra("video:require_camera", "--capture-video", args)
     torch.set_num_threads(args.threads)
-    if filming:
-        choose_renderer()
-    agent = load_policy(folder, args.best)
-    step = read_run_file(folder / ("best_policy.pt" if args.best else "policy.pt"))["global_step"]
-    kind = f"{'best' if args.best else 'latest'} policy (step {step}), {'sampled' if args.sampled else 'deterministic'}"
-    print(f"{args.env_id}, {kind}\n{describe(evaluate(agent, args, step), args)}")
-    if filming:
-        print(f"video: {film(agent, args, folder, step)}")
+    record = read_run_file(folder / ("best_policy.pt" if args.best else "policy.pt"))
+    policy = rebuild_policy(record, args, folder)
+    if made_by_other_code(folder, config := read_run_file(folder / "config.json")):
+        warn(f"other code made this run, so the task may differ here: evaluate it with its own {config['script']}")
+    with make_env(args) as env:
+        try_task(env, args)
+        copies = 1 if why_only_one_copy(env, args) else 32
+    which, how = "best" if args.best else "latest", "sampled" if args.sampled else "deterministic"
+    print(f"{args.env_id}, {which} policy (step {record['global_step']}), {how}")
+    print(describe(evaluate(policy, record, args, copies, each_step=lambda: None), args))
+    if typed.capture_video:
+        extra("video:film_into_run", "--capture-video", policy, args, folder, record["global_step"])
 
 
-# -------- The run: its folder, logs, cadences and signals --------
+# -------- The run: its folder, curves and signals --------
+
+
+def new_folder(args: Args) -> Path:
+    name = "__".join(re.sub(r"[^A-Za-z0-9_.-]", "-", part)[:80] for part in (args.env_id, args.exp_name))
+    second = int(time.time())
+    Path("runs").mkdir(exist_ok=True)
+    while True:
+        folder = Path("runs", f"{name}__{args.seed}__{second}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+        second += 1
+
+
+def claim_folder(args: Args, cleanup: contextlib.ExitStack) -> Path:
+    """The run's folder, locked against other writers."""
+    try:
+        folder = args.resume or args.run_dir or new_folder(args)
+        folder.mkdir(parents=True, exist_ok=True)
+        cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+    except filelock.Timeout as error:
+        raise UserError(
+            f"another process is writing this run: stop it, or if none is, delete {error.lock_file}"
+        ) from None
+    except OSError as error:
+        place = args.resume or args.run_dir or "runs"
+        raise UserError(f"cannot write and lock {place} ({error.strerror}): choose another --run-dir") from error
+    if not args.resume:
+        if (folder / "config.json").exists() or (folder / "summary.json").exists():
+            raise UserError(f"{folder} already holds a run: continue it with --resume, or choose another --run-dir")
+        # A start that was cut short may have left part of these; anything else under their names is the user's.
+        for path, ours in (folder / SCRIPT.name, SOURCE), (folder / "episodes.csv", CSV_HEADER.encode()):
+            if path.exists() and not ours.startswith(path.read_bytes()):
+                raise UserError(f"the run would overwrite {path}: choose another --run-dir")
+        for path in folder / "policy.pt", folder / "best_policy.pt", folder / "checkpoint.pt":
+            if path.exists() and not (folder / "episodes.csv").exists():
+                raise UserError(f"the run would overwrite {path}: choose another --run-dir")
+    return folder
+
+
+def is_finished(folder: Path, args: Args) -> bool:
+    if not (folder / "summary.json").exists() or read_run_file(folder / "summary.json")["global_step"] != args.budget:
+        return False
+    print(f"{folder} is already finished, at {args.budget} steps. A larger --total-timesteps extends it.")
+    return True
 
 
 @dataclass
@@ -1189,255 +1714,305 @@ class Progress:
     """The run's own part of a checkpoint."""
 
     seconds: float = 0.0
-    csv_bytes: int = 0
-    best_return: float = -math.inf
-    last_returns: deque[float] = field(default_factory=lambda: deque(maxlen=100))
-    scores: dict[str, float] = field(default_factory=dict)
+    last_returns: list[float] = field(default_factory=list)  # Of 100 episodes, as are the successes.
+    last_successes: list[bool] = field(default_factory=list)
+    longest_episode: int = 0
+    unstable_episodes: int = 0
+    evaluation_due: bool = False
+    evaluation: JsonObject = field(default_factory=lambda: {"global_step": -1, "best_return": -math.inf})  # The last.
     wandb_id: str = field(default_factory=lambda: os.urandom(8).hex())
 
-    def train_return(self) -> float | None:
-        return float(np.mean(self.last_returns)) if self.last_returns else None
+
+class Logger:
+    """episodes.csv and the curves. Whatever they hold from after `step` is dropped, being about to happen again."""
+
+    def __init__(self, folder: Path, args: Args, progress: Progress, step: int, cleanup: contextlib.ExitStack) -> None:
+        self.args, self.progress = args, progress
+        path = folder / "episodes.csv"
+        old_text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+        with replacing(path) as file:  # A spreadsheet may have saved it, with semicolons and decimal commas.
+            file.write(CSV_HEADER.encode())
+            for row in csv.reader(old_text.splitlines(), delimiter=";" if ";" in old_text else ","):
+                cells = [cell.strip().replace(",", ".") for cell in row[:4]]
+                with contextlib.suppress(ValueError):  # The header.
+                    if len(cells) == 4 and float(cells[0]) <= step:
+                        file.write(f"{','.join(cells)}\n".encode())
+        self.csv = cleanup.enter_context(path.open("a", newline="\n"))
+        while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(0.1)  # TensorBoard reads its files in the order of their names, which count whole seconds.
+        self.writer = cleanup.enter_context(SummaryWriter(folder.resolve(), purge_step=step + 1, flush_secs=10))
+        self.tracker: Any = None
+
+    def log(self, values: dict[str, Any], step: int) -> None:
+        numbers = {tag: value.item() if isinstance(value, Tensor) else float(value) for tag, value in values.items()}
+        for tag, number in numbers.items():
+            self.writer.add_scalar(tag, number, step)
+        if self.tracker:
+            self.tracker.log(numbers, step)
+
+    def log_episode(self, episode: dict[str, Any]) -> None:
+        args, progress, step = self.args, self.progress, episode["step"]
+        self.csv.write(f"{step},{episode['return']},{episode['length']},{progress.seconds:.3f}\n")
+        progress.last_returns = [*progress.last_returns[-99:], episode["return"]]
+        progress.longest_episode = max(progress.longest_episode, episode["length"])
+        if episode["unstable"]:
+            progress.unstable_episodes += 1
+            warn(f"the simulation went unstable at step {step}: check the model's gears and timestep", kind="unstable")
+        values = {"charts/episodic_return": episode["return"], "charts/episodic_length": episode["length"]}
+        values |= {f"info/{key}": total for key, total in episode["info"].items()}
+        if episode["success"] is not None or progress.last_successes:
+            progress.last_successes = [*progress.last_successes[-99:], bool(episode["success"])]
+            values["charts/success_rate"] = sum(progress.last_successes) / len(progress.last_successes)
+        # In a long run, episodes of a few steps would swell the file. So log only those that span a `stride`.
+        stride = min(10, math.ceil(args.budget / 100_000))
+        if (step // args.num_envs) % stride < episode["length"]:
+            self.log(values, step - args.num_envs + 1 + episode["env"])  # TensorBoard keeps one point for each step.
 
 
-def new_folder(args: Args) -> Path:
-    name = "__".join(re.sub(r"[^A-Za-z0-9_.-]", "-", part)[:80] for part in (args.env_id, args.exp_name))
-    second = int(time.time())
-    while True:
-        with contextlib.suppress(FileExistsError):
-            (folder := Path("runs", f"{name}__{args.seed}__{second}")).mkdir(parents=True)
-            return folder
-        second += 1
+class Run:
+    """What happens between updates: logging, saving, evaluating and stopping."""
+
+    def __init__(self, args: Args, state: TrainState, folder: Path, logger: Logger) -> None:
+        self.args, self.state, self.envs, self.folder = args, state, state.envs, folder
+        self.logger, self.progress = logger, logger.progress
+        self.last_tick = self.envs.global_step
+        self.last_saved = self.last_tick if args.resume else -1
+        self.last_line = time.monotonic()
+        self.began = time.monotonic() - self.progress.seconds
+        self.stop_signal = 0
+        self.bar: Any = None
+        self.filmer: Any = None
+
+    def catch_signals(self, cleanup: contextlib.ExitStack) -> None:
+        """Of the rarer ones, any that is ignored (SIGHUP under nohup) or handled by the user's code is left alone."""
+        for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK":
+            number = getattr(signal, name, None)
+            if number and (name in ("SIGINT", "SIGTERM") or signal.getsignal(number) == signal.SIG_DFL):
+                previous = signal.signal(number, self.on_signal)
+                cleanup.callback(signal.signal, number, previous)
+
+    def on_signal(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT and self.stop_signal == number:
+            os._exit(128 + number)
+        if number == signal.SIGINT and os.isatty(2):
+            os.write(2, b"\nSaving after this update. Another Ctrl-C quits at once, without saving.\n")
+        self.stop_signal = number
+
+    def stop_if_asked(self) -> None:
+        if self.stop_signal:
+            raise SystemExit(128 + self.stop_signal)
+
+    def log(self, values: dict[str, Any]) -> None:
+        """Add a point to each curve. The keys are TensorBoard's tags."""
+        self.logger.log(values, self.envs.global_step)
+
+    def crossed(self, interval: int) -> bool:
+        """Whether a multiple of `interval` transitions has been passed since the last tick. Never, for 0."""
+        return interval > 0 and self.envs.global_step // interval > self.last_tick // interval
+
+    def due(self, interval: int) -> bool:
+        return self.crossed(interval) or self.envs.global_step >= self.args.budget
+
+    def tick(self) -> None:
+        """Call this only where the state is whole: it is all that a resumed run will have."""
+        self.progress.seconds = time.monotonic() - self.began
+        for episode in self.envs.finished:
+            self.logger.log_episode(episode)
+        self.envs.finished.clear()
+        self.logger.csv.flush()
+        self.progress.evaluation_due = self.due(self.args.eval_every)
+        self.remember()
+        if self.due(1000):
+            self.show_progress()
+        if self.due(self.args.checkpoint_every):
+            self.save()
+        self.evaluate_if_due()
+        self.last_tick = self.envs.global_step
+        if self.last_tick < self.args.budget:
+            self.stop_if_asked()
+
+    def remember(self) -> None:
+        """Note what collecting changes, so that the run can come back here and save if an env fails."""
+        statistics = self.state.agent.normalize.state_dict()
+        statistics = {name: value.clone() if isinstance(value, Tensor) else value for name, value in statistics.items()}
+        self.memory = self.envs.snapshot(), statistics, torch.get_rng_state()
+
+    def save_if_whole(self) -> None:
+        envs, statistics, rng = self.memory
+        if self.envs.failed:
+            vars(self.envs).update(envs)
+            self.state.agent.normalize.load_state_dict(statistics)
+            torch.set_rng_state(rng)
+        if self.envs.global_step == envs["global_step"]:
+            self.save()
+            self.bar.close()
+            command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
+            say(f"Saved at step {self.envs.global_step}. Resume with:\n{command}")
+
+    def show_progress(self) -> None:
+        step, budget, returns = self.envs.global_step, self.args.budget, self.progress.last_returns
+        rate = step / max(self.progress.seconds, 1e-3)
+        self.log({"charts/SPS": rate})
+        recent = f"return {np.mean(returns):.1f}" if returns else "no episode yet"
+        self.bar.set_postfix_str(recent, refresh=False)
+        self.bar.update(step - self.bar.n)
+        if self.bar.disable and (time.monotonic() - self.last_line > 10 or step >= budget):  # There is no terminal.
+            self.last_line = time.monotonic()
+            left = tqdm.format_interval((budget - step) / rate)
+            say(f"step {step}/{budget}, {recent}, {rate:.0f} steps/s, {left} left")
+
+    def freeze_policy(self) -> tuple[Agent, dict[str, Any]]:
+        """A copy on the CPU, and its record. The probe lets `rebuild_policy` notice a script with another network."""
+        policy = copy.deepcopy(self.state.agent).cpu().requires_grad_(False).eval()
+        wobble = torch.arange(4.0 * self.envs.spaces.obs_dim).sin().view(4, -1)
+        obs = policy.normalize.mean + policy.normalize.var.abs().sqrt() * wobble
+        record = {"global_step": self.envs.global_step, "longest_episode": self.progress.longest_episode}
+        network = {"spaces": tuple(self.envs.spaces), "agent": policy.state_dict(), "probe": (obs, policy(obs))}
+        return policy, pack(record | network)
+
+    def save(self) -> None:
+        if self.envs.global_step == self.last_saved:
+            return
+        for name, value in vars(self.state).items():
+            if isinstance(value, nn.Module):
+                require_not_diverged(self.envs.global_step, dict(value.named_parameters(prefix=name)))
+        self.logger.writer.flush()
+        _, record = self.freeze_policy()
+        write_run_file(self.folder / "policy.pt", record)
+        content = {"state": pack_fields(self.state), "progress": pack_fields(self.progress), "policy": record}
+        write_run_file(self.folder / "checkpoint.pt", content | {"rng": pack(random_state())})
+        self.last_saved = self.envs.global_step
+
+    def evaluate_if_due(self) -> None:
+        step, best = self.envs.global_step, self.progress.evaluation["best_return"]
+        if not self.progress.evaluation_due or self.args.eval_episodes == 0:
+            return
+        policy, record = self.freeze_policy()
+        scores = evaluate(policy, record, self.args, copies=32, each_step=self.stop_if_asked)
+        tags = {
+            "eval_return": "episodic_return",
+            "eval_partial_return": "partial_return",
+            "success_rate": "success_rate",
+        }
+        self.log({f"eval/{tag}": scores[name] for name, tag in tags.items() if name in scores})
+        self.logger.writer.flush()
+        score = scores["eval_return" if "eval_return" in scores else "eval_partial_return"]
+        if score > best:
+            write_run_file(self.folder / "best_policy.pt", record)
+        self.progress.evaluation = {"global_step": step, "best_return": max(score, best), "scores": scores}
+        write_run_file(self.folder / "evaluation.json", self.progress.evaluation)
+        if self.filmer and step < self.args.budget:
+            self.filmer.film_in_background(record)
+
+    def finish(self) -> None:
+        step, progress = self.envs.global_step, self.progress
+        summary: dict[str, Any] = {"global_step": step, "seconds": progress.seconds, "eval_return": None}
+        summary["train_return"] = np.mean(progress.last_returns) if progress.last_returns else None
+        if progress.unstable_episodes:
+            summary["unstable_episodes"] = progress.unstable_episodes
+            warn(f"the simulation went unstable in {progress.unstable_episodes} training episodes")
+        scores = self.progress.evaluation["scores"] if self.progress.evaluation["global_step"] == step else {}
+        write_run_file(self.folder / "summary.json", summary | scores)
+        self.bar.close()
+        if scores:
+            say(describe(scores, self.args))
+        if self.filmer and not self.stop_signal:
+            self.filmer.film_now(self.freeze_policy()[0], step)
+
+
+def restore(folder: Path, args: Args, state: TrainState, progress: Progress) -> dict[str, Any]:
+    """Load the checkpoint into `state` and `progress`, and return the run's config, brought up to date."""
+    config, saved = read_run_file(folder / "config.json"), read_run_file(folder / "checkpoint.pt")
+    step = saved["policy"]["global_step"]
+    if args.budget < step:
+        kept = "".join(f"; an earlier result is kept in {path}" for path in sorted(folder.glob("finished-at-*")))
+        raise UserError(f"--total-timesteps {args.total_timesteps} contradicts the run, which is at step {step}{kept}")
+    rebuild_policy(saved["policy"], args, folder)  # Refuses a script with another network than the run's.
+    if unpack(saved["policy"]["spaces"]) != state.envs.spaces:
+        raise UserError(f"the spaces of {args.env_id} have changed since this run: put them back to resume")
+    other_code = made_by_other_code(folder, config)
+    same_file = config["script_path"] == str(SCRIPT) and config["wrappers"] == state.envs.wrappers
+    if other_code and not same_file and not args.allow_other_code:
+        raise UserError(f"other code made {folder}: resume it with its own {config['script']}, or --allow-other-code")
+    try:
+        restore_fields(state, saved["state"])
+    except RuntimeError as error:
+        if "loading state_dict" not in str(error):
+            raise
+        raise UserError(f"the networks in {folder} do not fit this script: use the fork that made it") from error
+    restore_fields(progress, saved["progress"])
+    if (folder / "evaluation.json").exists():  # It may be later than the checkpoint.
+        progress.evaluation = read_run_file(folder / "evaluation.json")
+    set_random_state(unpack(saved["rng"]))
+
+    if (folder / "summary.json").exists():  # The extension may be a mistake, so keep the finished run whole.
+        others = shutil.ignore_patterns("finished-at-*", "events.*", "videos", "wandb", "report", ".*")
+        say(f"the result so far is kept in {folder / f'finished-at-{step}'}")
+        shutil.copytree(folder, folder / f"finished-at-{step}", ignore=others, dirs_exist_ok=True)
+        (folder / "summary.json").unlink()
+    if other_code or not config["copies"]:
+        config["copies"].append(f"{SCRIPT.stem}.from-step-{step}.py")
+        (folder / config["copies"][-1]).write_bytes(SOURCE)
+        say(f"the script has changed, and its new copy is {folder / config['copies'][-1]}")
+    if args.total_timesteps != config["args"]["total_timesteps"] and config["command"]:
+        config["command"] += f" --total-timesteps {args.total_timesteps}"
+    return config
 
 
 @contextlib.contextmanager
-def claim_folder(args: Args) -> Iterator[Path]:
-    """The run's folder, locked against other writers. The system lifts the lock however the process ends."""
-    try:
-        folder = args.resume or args.run_dir or new_folder(args)
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise UserError(f"another process is writing the run in {folder}: stop it or wait for it") from None
-    except OSError as error:
-        raise UserError(f"cannot write to {error.filename} ({error.strerror}): choose another --run-dir") from error
-    with lock:
-        if not args.resume and any((folder / name).exists() for name in ("config.json", "summary.json")):
-            raise UserError(f"{folder} already holds a run: continue it with --resume, or choose another --run-dir")
-        # A start that was cut short may have left part of these; anything else under their names is the user's.
-        for name, ours in (Path(__file__).name, Path(__file__).read_bytes()), ("episodes.csv", CSV_HEADER):
-            if not args.resume and (folder / name).exists() and not ours.startswith((folder / name).read_bytes()):
-                raise UserError(f"the run would overwrite {folder / name}: choose another --run-dir")
-        yield folder
-
-
-class Run(contextlib.ExitStack):
-    """Entering builds the envs. Nothing is written before `start`, so a refused run leaves no folder."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        if args.evaluate:
-            raise UserError("train() does not evaluate: use --evaluate on the command line, or load_policy()")
-        self.args = saved_args(args.resume, args, {"total_timesteps"}) if args.resume else args
-        self.progress, self.stop_signal = Progress(), 0
-        self.wandb: Any = None
-        self.filming: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Run:
-        if self.args.track and not importlib.util.find_spec("wandb"):
-            raise UserError("--track needs Weights & Biases: pip install wandb")
-        compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-        if self.args.compile and not any(map(shutil.which, compilers)):
-            raise UserError(f"--compile needs a C++ compiler: install {compilers[0]}, or leave the flag out")
-        if self.args.capture_video:
-            choose_renderer()
-            with camera(self.args):  # Better to learn now that filming fails.
-                pass
-        torch.set_num_threads(self.args.threads)
-        torch.backends.cudnn.deterministic = self.args.torch_deterministic
-        torch.empty(30 << 20, dtype=torch.uint8)  # Once glibc has freed a large block, it stops trimming its heap.
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(seeded(self.args.seed))
-            torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which a CPU handles very slowly.
-            stack.callback(torch.set_flush_denormal, False)
-            self.envs = stack.enter_context(contextlib.closing(Envs(self.args)))
-            self.push(stack.pop_all())
-        return self
-
-    def start(self, state: TrainState, budget: int, sizes: str) -> None:
-        """Open the folder and, with --resume, restore `state` from it."""
-        args, self.budget = self.args, budget
-        summary = args.resume and args.resume / "summary.json"
-        if summary and summary.exists() and (step := read_run_file(summary)["global_step"]) >= budget:
-            self.dir, self.envs.global_step = summary.parent, step
-            print(f"{self.dir} is already finished, at {step} steps. A larger --total-timesteps extends it.")
-            return
-        self.dir = self.enter_context(claim_folder(args))
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                self.callback(signal.signal, number, signal.signal(number, self.on_signal))
+def open_run(args: Args, state: TrainState, plan: str) -> Iterator[Run]:
+    """Open the folder and, with --resume, restore `state` from it. However the run ends, save what can be saved."""
+    pack_fields(state)  # Refuses a field that cannot be saved, before there is a folder.
+    if args.init_from and not args.resume:
+        extra("finetune:load_networks", "--init-from", args, state)
+    with contextlib.ExitStack() as cleanup:
+        folder, progress = claim_folder(args, cleanup), Progress()
+        flags = asdict(args) | {"run_dir": None, "resume": None, "allow_other_code": False}
         if args.resume:
-            self.restore(state)
-        self.last_tick = step = self.envs.global_step
-
-        # Whatever was logged after the checkpoint is about to happen again.
-        (self.dir / "summary.json").unlink(missing_ok=True)
-        self.csv = self.enter_context((self.dir / "episodes.csv").open("ab"))
-        self.csv.truncate(min(self.progress.csv_bytes, self.csv.tell()))
-        if self.csv.seek(0, os.SEEK_END) == 0:
-            self.csv.write(CSV_HEADER)
-        while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(0.1)  # TensorBoard reads its files in the order of their names, which count whole seconds.
-        self.writer = self.enter_context(SummaryWriter(self.dir.resolve(), purge_step=step + 1, flush_secs=10))
-        script, flags = Path(__file__), asdict(args) | {"run_dir": None, "resume": None}
+            config = restore(folder, args, state, progress)
+        else:
+            given = {name: flags[name] for name in given_flags(args) if name not in ("run_dir", "resume")}
+            config = {"command": command_line(given), "cwd": os.getcwd(), "copies": [SCRIPT.name]}
+            (folder / SCRIPT.name).write_bytes(SOURCE)
+        step = state.envs.global_step
+        run = Run(args, state, folder, Logger(folder, args, progress, step, cleanup))
+        if threading.current_thread() is threading.main_thread():
+            run.catch_signals(cleanup)
         if not args.resume:
-            self.writer.add_text("hyperparameters", "\n".join(f"    {name}: {value}" for name, value in flags.items()))
-            (self.dir / script.name).write_bytes(script.read_bytes())
-            self.checkpoint(state)
-        # Last, because this file is what marks a folder as a run.
+            run.logger.writer.add_text("hyperparameters", "\n".join(f"    {name}: {flags[name]}" for name in flags))
+            run.save()
+        config |= {"script": SCRIPT.name, "script_path": SCRIPT, "wrappers": state.envs.wrappers}
         versions = {name: version(name) for name in ("torch", "gymnasium", "mujoco", "numpy")}
-        write_run_file(self.dir / "config.json", {"script": script.name, "args": flags, "versions": versions})
+        write_run_file(folder / "config.json", config | {"args": flags, "versions": versions})  # Now it is a run.
         if args.track:
-            self.start_wandb(flags)
+            run.logger.tracker = cleanup.enter_context(extra("tracking:Tracker", "--track", run))
+        if args.capture_video:
+            run.filmer = cleanup.enter_context(extra("video:Filmer", "--capture-video", run))
 
-        print(f"{ALGORITHM.upper()} on {args.env_id} ({self.envs.device}), {budget} steps: {sizes}")
-        print(f"folder: {self.dir}{f', resumed at step {step}' * bool(args.resume)}")
-        print(f"curves: tensorboard --logdir {shlex.quote(str(self.dir))}", flush=True)
-        self.bar = self.enter_context(tqdm(total=budget, initial=step, unit="step", unit_scale=True, disable=None))
-        self.began, self.last_line = time.monotonic() - self.progress.seconds, time.monotonic()
-        if step >= budget:  # It was killed between its last checkpoint and its summary.
-            self.finish(state)
-
-    def start_wandb(self, flags: dict[str, Any]) -> None:
-        import wandb
-
-        for name in "WANDB_CACHE_DIR", "WANDB_DATA_DIR":
-            os.environ.setdefault(name, str(self.dir.resolve() / "wandb"))
+        say(f"{ALGORITHM.upper()} on {args.env_id} ({state.envs.device}), {args.budget} steps: {plan}")
+        say(f"folder: {folder}, resumed at step {step}" if args.resume else f"folder: {folder}")
+        say(f"curves: tensorboard --logdir {shlex.quote(str(folder))}")
+        run.bar = cleanup.enter_context(
+            tqdm(total=args.budget, initial=step, unit="step", unit_scale=True, disable=None)
+        )
+        run.remember()
         try:
-            self.wandb = self.enter_context(wandb.init(
-                project=self.args.wandb_project_name, entity=self.args.wandb_entity, name=self.dir.name,
-                dir=self.dir, config=flags, id=self.progress.wandb_id, resume="allow" if self.args.resume else None,
-            ))  # fmt: skip
-        except wandb.Error as error:
-            raise UserError(f"--track: {error}. Run `wandb login` or set WANDB_MODE=offline, then resume") from error
-        self.wandb.define_metric("*", step_metric="global_step")
-
-    def on_signal(self, number: int, _frame: object) -> None:
-        if self.stop_signal and number == signal.SIGINT:
-            os._exit(128 + number)
-        self.stop_signal = number
-
-    def log(self, values: dict[str, Any], step: int | None = None) -> None:
-        """Add a point to each curve. The keys are TensorBoard's tags."""
-        step = step or self.envs.global_step
-        values = {tag: value.item() if isinstance(value, Tensor) else value for tag, value in values.items()}
-        require_finite(step, values, DIVERGED)
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.wandb:
-            self.wandb.log(values | {"global_step": step})
-
-    def crossed(self, every: int) -> bool:
-        """Whether a multiple of `every` transitions has been passed since the last tick. Never, for 0."""
-        return every > 0 and self.envs.global_step // every > self.last_tick // every
-
-    def due(self, every: int) -> bool:
-        return self.crossed(every) or self.envs.global_step >= self.budget
-
-    def tick(self, state: TrainState) -> None:
-        """Call this only where `state` is whole: it is all that a resumed run will have."""
-        step, self.progress.seconds = self.envs.global_step, time.monotonic() - self.began
-        for episode_step, total_reward, length in self.envs.finished:
-            self.csv.write(f"{episode_step},{total_reward},{length},{self.progress.seconds:.3f}\n".encode())
-            self.log({"charts/episodic_return": total_reward, "charts/episodic_length": length}, episode_step)
-            self.progress.last_returns.append(total_reward)
-        self.envs.finished.clear()
-        self.csv.flush()
-        if self.due(1000):
-            self.show_progress()
-        if self.due(self.args.eval_every):
-            self.evaluate(state)
-        if (stop := self.stop_signal) or self.due(self.args.checkpoint_every):
-            self.checkpoint(state)
-        self.last_tick = step
-        if step >= self.budget:
-            self.finish(state)
-        elif stop:
-            self.bar.close()
-            command = shlex.join([sys.executable, __file__, "--resume", str(self.dir)])
-            print(f"Saved at step {step}. Resume with:\n{command}")
-            raise SystemExit(128 + stop)
-
-    def show_progress(self) -> None:
-        step, rate = self.envs.global_step, self.envs.global_step / max(self.progress.seconds, 1e-3)
-        self.log({"charts/SPS": rate})
-        recent = f"return {self.progress.train_return():.1f}" if self.progress.last_returns else "no episode yet"
-        self.bar.set_postfix_str(recent, refresh=False)
-        self.bar.update(step - self.bar.n)
-        if self.bar.disable and (time.monotonic() - self.last_line > 10 or step >= self.budget):
-            self.last_line, left = time.monotonic(), tqdm.format_interval((self.budget - step) / rate)
-            print(f"step {step}/{self.budget}, {recent}, {rate:.0f} steps/s, {left} left", flush=True)
-
-    def evaluate(self, state: TrainState) -> None:
-        step, progress, agent = self.envs.global_step, self.progress, frozen(state.agent, self.envs.global_step)
-        progress.scores = evaluate(agent, self.args, step)
-        tags = {"eval_return": "eval/episodic_return", "success_rate": "eval/success_rate"}
-        self.log({tag: progress.scores[name] for name, tag in tags.items() if name in progress.scores})
-        if progress.scores["eval_return"] > progress.best_return:
-            progress.best_return = progress.scores["eval_return"]
-            write_run_file(self.dir / "best_policy.pt", record_policy(agent, self.envs.spaces, step))
-        if self.args.capture_video and step < self.budget and not (self.filming and self.filming.poll() is None):
-            # Another process films, so that training neither waits nor changes.
-            write_run_file(self.dir / "policy.pt", record_policy(agent, self.envs.spaces, step))
-            command = [sys.executable, __file__, f"--evaluate={self.dir}", "--capture-video", "--eval-episodes=1"]
-            self.filming = self.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, process_group=0))
-            self.callback(self.filming.terminate)
-
-    def checkpoint(self, state: TrainState) -> None:
-        step = self.envs.global_step
-        policy = record_policy(frozen(state.agent, step), self.envs.spaces, step)
-        self.writer.flush()
-        self.csv.flush()
-        self.progress.csv_bytes = self.csv.tell()
-        content = {"state": state, "policy": policy, "progress": self.progress, "rng": random_state()}
-        write_run_file(self.dir / "policy.pt", policy)
-        write_run_file(self.dir / "checkpoint.pt", content)
-
-    def restore(self, state: TrainState) -> None:
-        saved = read_run_file(self.dir / "checkpoint.pt")
-        rebuild_policy(saved["policy"], self.args, self.dir)  # Refuses a script with another network than the run's.
-        if saved["policy"]["spaces"] != self.envs.spaces:
-            raise UserError(f"the spaces of {self.args.env_id} have changed since this run: put them back to resume")
-        try:
-            unpack(saved["state"], state)
-        except RuntimeError as error:
-            if "loading state_dict" not in str(error):
-                raise
-            raise UserError(f"the networks in {self.dir} do not fit this script: use the fork that made it") from error
-        unpack(saved["progress"], self.progress)
-        set_random_state(unpack(saved["rng"]))
-
-    def finish(self, state: TrainState) -> None:
-        step, progress = self.envs.global_step, self.progress
-        summary = {"global_step": step, "seconds": progress.seconds, "train_return": progress.train_return()}
-        write_run_file(self.dir / "summary.json", summary | progress.scores)
-        self.bar.close()
-        print(describe(progress.scores, self.args), flush=True)
-        if self.args.capture_video and not self.stop_signal:
-            if self.filming:
-                self.filming.wait()
-            print(f"video: {film(frozen(state.agent, step), self.args, self.dir, step)}")
-
-
-def disk_is_full(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            last = progress.evaluation["global_step"]  # The checkpoint's own evaluation may have been cut short.
+            progress.evaluation_due = (progress.evaluation_due and last < step) or (
+                step == args.budget and last != step
+            )
+            run.evaluate_if_due()
+            yield run
+        except BaseException:
+            run.save_if_whole()
+            raise
+        run.finish()
 
 
 def main() -> None:
-    # TensorBoard's thread hands its error on to this one, so it need not print it too.
-    threading.excepthook = lambda hook: disk_is_full(hook.exc_value) or threading.__excepthook__(hook)
     try:
         args = parse_args(sys.argv[1:])
-        with tempfile.TemporaryDirectory() as cache:
+        with tempfile.TemporaryDirectory(prefix="onefile-rl-") as cache:
             os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # Or torch leaves a folder behind, even unused.
             if args.evaluate:
                 evaluate_saved(args.evaluate, args)
@@ -1447,7 +2022,7 @@ def main() -> None:
         sys.unraisablehook = lambda _: None  # A half-built renderer would add a traceback as it is collected.
         sys.exit(f"error: {error}")
     except OSError as error:
-        if not disk_is_full(error):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         sys.exit(f"error: {error.strerror}. The last checkpoint is good: free some space, then --resume")
     except KeyboardInterrupt:

@@ -1,9 +1,9 @@
 """Steps per second and peak memory, beside Stable-Baselines3 and SBX at their defaults. Linux; use a quiet machine.
 
-python benchmarks/speed.py [--algorithms ppo] [--env-id Hopper-v5] [--repeats 3]
+python benchmarks/speed.py [--tables ppo workers] [--repeats 3]
 
 Contestants run in turn, each in a new process held to one core unless its name says otherwise. All are timed by the
-same clock, inside the env, over a window that begins after start-up, warm-up and compilation.
+same clock, over a window that begins after start-up, warm-up and compilation.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import importlib
 import importlib.util
 import multiprocessing
 import os
+import re
 import resource
 import statistics
 import sys
@@ -24,109 +25,143 @@ from typing import Any, Literal
 import gymnasium as gym
 import tyro
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+ROOT = Path(__file__).resolve().parents[1]
 
 
 @dataclass
 class Contestant:
     name: str
-    package: str  # "ours", "env", or a peer's module.
+    package: str  # "ours", or a peer's module.
     window: tuple[int, int]  # The steps at which the clock starts and stops.
     flags: dict[str, Any] = field(default_factory=dict)
     cores: int = 1
+    task: str = "HalfCheetah-v5"
 
 
-TWO_THREADS = {"preset": "reference", "threads": 2}
-CONTESTANTS = {
+def ours(name: str, window: tuple[int, int], cores: int = 1, task: str = "HalfCheetah-v5", **flags: Any) -> Contestant:
+    return Contestant(name, "ours", window, flags, cores, task)
+
+
+def one_and_two_workers(task: str, rollouts: int) -> list[Contestant]:
+    window = (2048, 2048 * (1 + rollouts))
+    return [ours(f"{task}, one worker", window, 2, task), ours(f"{task}, two", window, 2, task, num_workers=2)]
+
+
+SHORT: dict[str, Any] = {"learning_starts": 200}
+REFERENCE: dict[str, Any] = SHORT | {"preset": "reference"}
+TABLES = {  # A table's ratios are to its first row, or for workers to the task's first.
     "ppo": [
-        Contestant("Stable-Baselines3", "stable_baselines3", (2048, 12288)),
-        Contestant("SBX", "sbx", (4096, 14336)),
-        Contestant("ours, reference", "ours", (2048, 22528), {"preset": "reference"}),
-        Contestant("ours, default", "ours", (2048, 102400)),  # Long enough for an evaluation and a checkpoint.
-        Contestant("ours, --num-workers 2 --compile", "ours", (4096, 104448), {"num_workers": 2, "compile": True}, 2),
+        Contestant("Stable-Baselines3", "stable_baselines3", (2048, 6144)),
+        ours("ours, reference", (2048, 8192), preset="reference"),
+        ours("ours, default", (4096, 36864)),
+        ours("ours, --compile", (4096, 36864), compile=True),
     ],
     "sac": [
-        Contestant("Stable-Baselines3", "stable_baselines3", (200, 800)),
-        Contestant("SBX", "sbx", (200, 800)),
-        Contestant("SBX, two cores", "sbx", (200, 1000), cores=2),
-        Contestant("ours, reference", "ours", (5100, 5900), {"preset": "reference"}),
-        Contestant("ours, reference, --threads 2", "ours", (5100, 5900), TWO_THREADS, 2),
-        Contestant("the same with --compile", "ours", (5100, 5900), TWO_THREADS | {"compile": True}, 2),
-        Contestant("ours, default", "ours", (5400, 13400)),
+        Contestant("Stable-Baselines3", "stable_baselines3", (150, 350)),
+        Contestant("SBX", "sbx", (200, 500)),
+        Contestant("SBX, two cores", "sbx", (200, 600), cores=2),
+        ours("ours, reference", (250, 550), **REFERENCE),
+        ours("ours, reference, --compile", (250, 550), compile=True, **REFERENCE),
+        ours("the same with --threads 2, two cores", (250, 650), 2, compile=True, threads=2, **REFERENCE),
+        ours("ours, default", (1200, 4000), **SHORT),
+        ours("ours, default, --compile", (1200, 4000), compile=True, **SHORT),
+    ],
+    "workers": [
+        *one_and_two_workers("HalfCheetah-v5", 10),
+        *one_and_two_workers("Hopper-v5", 6),
+        *one_and_two_workers("Humanoid-v5", 3),
+        *one_and_two_workers("SlowPython-v0", 1),
     ],
 }
-BARE = Contestant("bare env.step, random actions", "env", (1000, 21000))
 
 
 class WindowOver(Exception):
     pass
 
 
-class Clock(gym.Wrapper[Any, Any, Any, Any]):
-    """Counts steps over all training envs. An env made after the first step is for evaluation: its time counts."""
-
-    steps, window, started = 0, (0, 0), 0.0
-
-    def __init__(self, task: str, **kwargs: Any) -> None:
-        super().__init__(gym.make(task, disable_env_checker=True, **kwargs).unwrapped)
-        self.counts = Clock.steps == 0
+class SlowPython(gym.Wrapper[Any, Any, Any, Any]):
+    """Pendulum, with a millisecond of Python in each step."""
 
     def step(self, action: Any) -> Any:
-        if self.counts:
-            before, Clock.steps = Clock.steps, Clock.steps + 1
-            if before == Clock.window[0]:
-                Clock.started = time.perf_counter()
-            if before >= Clock.window[1]:
-                raise WindowOver
+        end = time.thread_time() + 1e-3
+        while time.thread_time() < end:
+            pass
         return self.env.step(action)
 
 
-def measure(contestant: Contestant, algorithm: str, env_id: str) -> tuple[float, float]:
-    """Steps per second, and peak memory in MB."""
-    import mujoco
+class Clock:
+    """Is told the number of steps so far, and ends the run with the rate over the window."""
 
+    def __init__(self, window: tuple[int, int]) -> None:
+        self.first, self.last = window
+        self.started = 0.0
+
+    def at(self, step: int) -> bool:
+        if step == self.first:
+            self.started = time.perf_counter()
+        if step == self.last:
+            raise WindowOver((self.last - self.first) / (time.perf_counter() - self.started))
+        return True
+
+
+def train(contestant: Contestant, algorithm: str, folder: str) -> None:
+    clock = Clock(contestant.window)
+    if contestant.package == "ours":
+        script: Any = importlib.import_module(f"{algorithm}_continuous_action")
+        step = script.Envs.step
+        script.Envs.step = lambda envs, actions: clock.at(envs.global_step) and step(envs, actions)
+        script.train(script.Args(env_id=contestant.task, run_dir=folder, cuda=False, **contestant.flags))
+    importlib.import_module("torch").set_num_threads(1)
+    peer = getattr(importlib.import_module(contestant.package), algorithm.upper())
+    model = peer("MlpPolicy", gym.make(contestant.task, disable_env_checker=True), seed=1, device="cpu")
+    model.learn(1_000_000, callback=lambda *_: clock.at(model.num_timesteps - 1))
+
+
+def measure(contestant: Contestant, algorithm: str, scripts: Path) -> tuple[float, float]:
+    """Steps per second, and peak memory in MB."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: contestant.cores])
-    mujoco.set_mju_user_warning(lambda _: None)
-    Clock.window, limit = contestant.window, gym.spec(env_id).max_episode_steps
-    gym.register("Timed-v0", lambda **kwargs: Clock(env_id, **kwargs), max_episode_steps=limit)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None), contextlib.suppress(WindowOver):
-        if contestant.package == "ours":
-            script = importlib.import_module(f"{algorithm}_continuous_action")
-            script.train(script.Args(env_id="Timed-v0", run_dir=folder, cuda=False, **contestant.flags))
-        env = gym.make("Timed-v0", disable_env_checker=True)
-        if contestant.package == "env":
-            env.reset(seed=1)
-            for action in [env.action_space.sample() for _ in range(contestant.window[1] + 1)]:
-                if any(env.step(action)[2:4]):
-                    env.reset()
-        importlib.import_module("torch").set_num_threads(1)
-        peer = getattr(importlib.import_module(contestant.package), algorithm.upper())
-        peer("MlpPolicy", env, seed=1, device="cpu").learn(1_000_000)
-    rate = (Clock.window[1] - Clock.window[0]) / (time.perf_counter() - Clock.started)
-    return rate, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    sys.path.insert(0, str(scripts))
+    importlib.import_module("mujoco").set_mju_user_warning(lambda _: None)
+    gym.register("SlowPython-v0", lambda **_: SlowPython(gym.make("Pendulum-v1").unwrapped), max_episode_steps=200)
+    try:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+            train(contestant, algorithm, folder)
+    except WindowOver as over:
+        return over.args[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    raise RuntimeError(f"{contestant.name} ended before its window did")
 
 
 def main(
-    algorithms: tuple[Literal["ppo", "sac"], ...] = ("ppo", "sac"), env_id: str = "HalfCheetah-v5", repeats: int = 3
+    tables: tuple[Literal["ppo", "sac", "workers"], ...] = ("ppo", "sac", "workers"),
+    repeats: int = 5,
+    rows: str = "",
+    scripts: Path = ROOT,
 ) -> None:
-    """Print the medians as Markdown tables."""
-    if not importlib.util.find_spec("stable_baselines3"):
-        sys.exit('error: the peers are missing: pip install ".[benchmark]"')
-    if not (has_sbx := importlib.util.find_spec("sbx")):
-        print("SBX is left out: pip install sbx-rl\n")
-    for algorithm in algorithms:
-        contestants = [each for each in [*CONTESTANTS[algorithm], BARE] if has_sbx or each.package != "sbx"]
+    """Print the medians as Markdown tables.
+
+    Args:
+        tables: Which to measure.
+        repeats: Runs of each row.
+        rows: A regular expression; only the rows whose names match it are measured.
+        scripts: The folder of the scripts to time, such as that of a fork or of another release.
+    """
+    for table in tables:
+        contestants = [each for each in TABLES[table] if re.search(rows, each.name)]
+        for package in {each.package for each in contestants} - {"ours"}:
+            if not importlib.util.find_spec(package):
+                sys.exit(f'error: {package} is missing: pip install ".[benchmark]"')
         results: dict[str, list[tuple[float, float]]] = {each.name: [] for each in contestants}
         for contestant in contestants * repeats:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                results[contestant.name].append(pool.submit(measure, contestant, algorithm, env_id).result())
-        print(f"| {algorithm.upper()}, {env_id} | Steps/s | Each repeat | × Stable-Baselines3 | Peak MB |")
-        print("|---|---|---|---|---|")
-        baseline = statistics.median(rate for rate, _ in results["Stable-Baselines3"])
-        for name, measured in results.items():
-            rates, memory = zip(*measured, strict=True)
+                future = pool.submit(measure, contestant, "sac" if table == "sac" else "ppo", scripts)
+                results[contestant.name].append(future.result())
+        print(f"| {table} | Steps/s | Each repeat | Ratio | Peak MB |\n|---|---|---|---|---|")
+        baselines: dict[str, float] = {}
+        for contestant in contestants:
+            rates, memory = zip(*results[contestant.name], strict=True)
             rate, each = statistics.median(rates), ", ".join(f"{rate:.0f}" for rate in rates)
-            print(f"| {name} | {rate:.0f} | {each} | {rate / baseline:.2f} | {max(memory):.0f} |")
+            ratio = rate / baselines.setdefault(contestant.task, rate)
+            print(f"| {contestant.name} | {rate:.0f} | {each} | {ratio:.2f} | {max(memory):.0f} |")
         print(flush=True)
 
 

@@ -30,10 +30,7 @@ def main() -> None:
         print(f"\n{'unclipped' if epsilon == math.inf else f'epsilon {epsilon}'}: loss {loss:.5f}")
         print(row("ratio", ratio), row("clipped ratio", clipped_ratio), sep="\n")
         print(f"  the clip binds on {f'samples {bound}, which give no gradient' if bound else 'no sample'}")
-    print(
-        "\nA tutorial in circulation gives 0, -0.0313 and -0.1094 for epsilon 0, 0.2 and 0.5. Those do not follow from"
-        "\nthe formula: the min keeps the unclipped term whenever it is worse, as it is for samples 5 and 6."
-    )
+    print("\nThe min keeps the unclipped term whenever it is worse, as it is for samples 5 and 6.")
 
 
 if __name__ == "__main__":

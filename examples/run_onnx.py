@@ -5,6 +5,8 @@ python examples/run_onnx.py runs/<folder>
 """
 
 import json
+import os
+import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,9 @@ import onnxruntime
 def play(session: onnxruntime.InferenceSession, env: gym.Env[Any, Any], seed: int, history: int) -> float:
     first, no_action = env.reset(seed=seed)[0], np.zeros(gym.spaces.flatdim(env.action_space))
     parts, total = [first, no_action] * (history - 1) + [first], 0.0  # obs, action, ..., obs
+    dtype = np.float64 if session.get_inputs()[0].type == "tensor(double)" else np.float32
     for _ in range(env.spec and env.spec.max_episode_steps or 10_000):
-        action = session.run(["action"], {"obs": np.concatenate(parts, dtype=np.float32)[None]})[0][0]
+        action = session.run(["action"], {"obs": np.concatenate(parts, dtype=dtype)[None]})[0][0]
         obs, reward, terminated, truncated, _ = env.step(action)
         parts, total = [*parts, action.ravel(), obs][2:], total + float(reward)
         if terminated or truncated:
@@ -29,8 +32,13 @@ def play(session: onnxruntime.InferenceSession, env: gym.Env[Any, Any], seed: in
 def main(folder: Path) -> None:
     flags = json.loads((folder / "config.json").read_text())["args"]
     session = onnxruntime.InferenceSession(folder / "policy.onnx")
-    env = gym.wrappers.FlattenObservation(gym.make(flags["env_id"], **flags["env_kwargs"]))
-    seeds = [np.random.SeedSequence([flags["seed"], 0, n]).generate_state(1)[0] for n in range(flags["eval_episodes"])]
+    sys.path.append(os.getcwd())  # For a task or a wrapper in a module of your own.
+    env = gym.make(flags["env_id"], **flags["env_kwargs"] | flags.get("eval_env_kwargs", {}))
+    for name in flags.get("wrappers", []):
+        env = pkgutil.resolve_name(name)(env)
+    env = gym.wrappers.FlattenObservation(env)
+    episodes = range(flags["eval_episodes"] or 10)
+    seeds = [np.random.SeedSequence([flags["seed"], 0, episode]).generate_state(1)[0] for episode in episodes]
     returns = [play(session, env, int(seed), flags["obs_history"]) for seed in seeds]
     print(f"return {np.mean(returns):.2f} +/- {np.std(returns):.2f} over {len(returns)} episodes")
 

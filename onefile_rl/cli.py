@@ -1,85 +1,181 @@
-"""The `onefile-rl` command."""
+"""The `onefile-rl` command. Each subcommand imports its module when it is chosen, since they need different extras."""
 
-import argparse
-import os
+import json
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
+import tyro
+from tyro.conf import Positional, UseAppendAction, arg
+from tyro.constructors import PrimitiveConstructorSpec
+
+from onefile_rl.backends import Place
 from onefile_rl.errors import UserError, require_extra
 
 
-def count(word: str) -> int:
-    if int(word) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {word}")
-    return int(word)
+def parse_count(words: list[str]) -> int:
+    number = float(words[0])
+    if not number.is_integer() or not 1 <= number <= 10_000:
+        raise ValueError(f"give a whole number from 1 to 10000, not {words[0]}")
+    return int(number)
 
 
-def path(word: str) -> Path:
-    return Path(word).expanduser()
+def parse_json(words: list[str]) -> Any:
+    try:
+        return json.loads(words[0])
+    except (ValueError, RecursionError):
+        raise ValueError("""expected a JSON object such as '{"xml_file": "./robot.xml"}'""") from None
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("onefile-rl", description="Sweep, report on and export the runs of any fork.")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    about = "Run a grid of tasks, seeds and flags. Whatever follows -- goes to every run."
-    add = commands.add_parser("sweep", help=about, description=about, allow_abbrev=False).add_argument
-    add("--script", type=path, required=True, help="a training script: a path, or the name of an installed one")
-    add("--out", type=path, required=True, help="the study's folder; the same command again continues it")
-    add("--env-ids", nargs="+", default=["HalfCheetah-v5"], metavar="ID", help="default: HalfCheetah-v5")
-    add("--seeds", nargs="+", default=["1"], metavar="SEED", help="default: 1")
-    add("--vary", nargs="+", action="append", default=[], metavar=("FLAG", "VALUE"),
-        help="as in --vary learning-rate 1e-4 3e-4, or --vary norm-obs true false; may be repeated")  # fmt: skip
-    add("--cores-per-run", type=count, default=1, metavar="N", help="cores to set aside for each run (default: 1)")
-    add("--jobs", type=count, metavar="N", help="runs at a time on this machine (default: as many as fit the cores)")
-    add("--ray-address", metavar="HOST:PORT", help="run on this Ray cluster")
-    add("--dry-run", action="store_true", help="print the commands, and run nothing")
-
-    about = "Plot and tabulate the runs under some folders."
-    add = commands.add_parser("report", help=about, description=about).add_argument
-    add("folders", type=path, nargs="+", metavar="DIR")
-    add("--out", type=path, help="where the report goes (default: report/ in the first folder)")
-
-    about = "Write a run's policy as ONNX or as a torch.export program."
-    add = commands.add_parser("export", help=about, description=about).add_argument
-    add("folder", type=path, metavar="DIR")
-    add("--format", choices=["onnx", "torch"], help="default: torch if --out ends in .pt2, and otherwise onnx")
-    add("--out", type=path, help="the file to write (default: policy.onnx or policy.pt2 in the run's folder)")
-    add("--best", action="store_true", help="the best policy, not the latest")
-    add("--script", type=path, help="the fork that made the run, if it is not in the working folder")
-    return parser
+def one_word(label: str, parse: Any, kind: type) -> Any:
+    return PrimitiveConstructorSpec(1, label, parse, lambda value: isinstance(value, kind), lambda value: [str(value)])
 
 
-def run(argv: list[str]) -> int:
-    split = argv.index("--") if argv[:1] == ["sweep"] and "--" in argv else len(argv)
-    parser = make_parser()
-    args, unknown = parser.parse_known_args(argv[:split])
-    if unknown:
-        hint = "; the script's own flags go after --" if args.command == "sweep" else ""
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+Count = Annotated[int, one_word("INT", parse_count, int)]
+Location = Annotated[Path, one_word("PATH", lambda words: Path(words[0]).expanduser(), Path)]
+JsonObject = Annotated[Any, one_word("JSON", parse_json, dict)]
 
-    # Each command is imported when it is chosen, since they need different extras.
-    if args.command == "sweep":
+
+@dataclass(kw_only=True)
+class Study:
+    """The flags that sweep and tune share."""
+
+    script: Location  # A training script: a path, or the name of an installed one.
+    out: Location  # The study's folder; the same command again continues it.
+    env_ids: tuple[str, ...] = ("HalfCheetah-v5",)  # The tasks.
+    seeds: tuple[str, ...] = ("1",)  # The seeds.
+    cores_per_run: Count = 1  # Cores to set aside for each run.
+    jobs: Count | None = None  # Runs at a time on this machine; left out, as many as fit its cores.
+    ray_address: str | None = None  # Run on the Ray cluster at this HOST:PORT.
+
+    def place(self) -> Place:
+        return Place(self.jobs, self.cores_per_run, self.ray_address)
+
+
+@dataclass(kw_only=True)
+class Sweep(Study):
+    """Run a grid of tasks, seeds and flags. Whatever follows -- goes to every run."""
+
+    # As in --vary learning-rate 1e-4 3e-4, or --vary norm-obs true false.
+    vary: Annotated[UseAppendAction[list[list[str]]], arg(metavar="FLAG VALUE ...")] = field(default_factory=list)
+    dry_run: bool = False  # Print the commands, and run nothing.
+
+    def run(self, shared: list[str]) -> int:
         from onefile_rl.grid import plan
         from onefile_rl.sweep import sweep
 
-        jobs = plan(args.script, args.out, args.env_ids, args.seeds, args.vary, argv[split + 1 :])
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        slots = args.jobs or max(1, cores // args.cores_per_run)
-        return sweep(jobs, slots, args.cores_per_run, args.ray_address, args.dry_run)
-    if args.command == "report":
+        jobs = plan(self.script, self.out, list(self.env_ids), list(self.seeds), self.vary, shared)
+        return sweep(jobs, self.place(), self.dry_run)
+
+
+@dataclass(kw_only=True)
+class Tune(Study):
+    """Search flags for the best final return. Whatever follows -- goes to every run."""
+
+    # As in --search learning-rate log 1e-4 1e-2; the kinds are log, linear, int and choice.
+    search: Annotated[UseAppendAction[list[list[str]]], arg(metavar="FLAG KIND VALUE ...")] = field(
+        default_factory=list
+    )
+    trials: Count = 20  # Settings to try, each on every task and seed.
+    confirm_seeds: Count = 5  # Fresh seeds on which the winner meets the defaults.
+
+    def run(self, shared: list[str]) -> int:
+        require_extra("tune", "optuna", "scipy")
+        from onefile_rl.search_space import USAGE, parse_axis
+        from onefile_rl.tune import Search, tune
+
+        if not self.search:
+            raise UserError(f"name a flag to search, {USAGE}")
+        if self.confirm_seeds < 2:
+            raise UserError("--confirm-seeds must be 2 or more, as one seed cannot tell a gain from luck")
+        axes = [parse_axis(words) for words in self.search]
+        search = Search(self.script, self.out, list(self.env_ids), list(self.seeds), axes, shared)
+        return tune(search, self.trials, self.confirm_seeds, self.place())
+
+
+@dataclass
+class Report:
+    """Plot and tabulate the runs under some folders."""
+
+    folders: Positional[list[Location]]  # Folders that hold runs, at any depth.
+    out: Location | None = None  # Where the report goes; left out, report/ in the first folder.
+
+    def run(self) -> int:
         require_extra("plot", "matplotlib", "scipy")
         from onefile_rl.report import report
 
-        report(args.folders, args.out or args.folders[0] / "report")
-    else:
-        as_onnx = args.format == "onnx" if args.format else not (args.out and args.out.suffix == ".pt2")
+        if not self.folders:
+            raise UserError("name a folder of runs, as in: onefile-rl report runs")
+        report(self.folders, self.out or self.folders[0] / "report")
+        return 0
+
+
+@dataclass
+class Export:
+    """Write a run's policy as ONNX or as a torch.export program."""
+
+    folder: Positional[Location]  # The run.
+    format: Literal["onnx", "torch"] | None = None  # Left out, torch if --out ends in .pt2, and otherwise onnx.
+    out: Location | None = None  # The file to write; left out, policy.onnx or policy.pt2 in the run's folder.
+    best: bool = False  # The best policy, not the latest.
+    script: Location | None = None  # The fork that made the run, if it is not in the working folder.
+
+    def run(self) -> int:
+        as_onnx = self.format == "onnx" if self.format else not (self.out and self.out.suffix == ".pt2")
         if as_onnx:
             require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
         from onefile_rl.export import export
 
-        export(args.folder, as_onnx, args.out, args.best, args.script)
-    return 0
+        export(self.folder, as_onnx, self.out, self.best, self.script)
+        return 0
+
+
+@dataclass
+class Play:
+    """Watch a run's policy in MuJoCo's viewer, or film it."""
+
+    folder: Positional[Location]  # The run.
+    video: Location | None = None  # Film one episode into this .mp4 or .gif, and open no window.
+    size: tuple[Count, Count] = (640, 480)  # The video's width and height.
+    seconds: float | None = None  # Stop after this long; left out, a video has at most 60.
+    best: bool = False  # The best policy, not the latest.
+    script: Location | None = None  # The fork that made the run, if it is not in the working folder.
+
+    def run(self) -> int:
+        from onefile_rl.play import play
+
+        play(self.folder, self.best, self.script, self.video, self.size, self.seconds)
+        return 0
+
+
+@dataclass
+class Check:
+    """Say whether a task will train and resume. The status is 1 if it cannot be trained on."""
+
+    env_id: Positional[str]  # The task; module:Name-v0 imports the module first.
+    env_kwargs: JsonObject = field(default_factory=dict)  # Arguments for the task's constructor.
+    wrappers: tuple[str, ...] = ()  # Callables from env to env, each as module:name, applied in order.
+    script: Location = Path("ppo_continuous_action")  # The script that is to train on it, if that is a fork.
+
+    def run(self) -> int:
+        from onefile_rl.check import check
+
+        return check(self.env_id, self.env_kwargs, self.wrappers, self.script)
+
+
+def run(argv: list[str]) -> int:
+    passes_flags_on = argv[:1] in (["sweep"], ["tune"])
+    split = argv.index("--") if passes_flags_on and "--" in argv else len(argv)
+    commands: Any = Check | Sweep | Tune | Report | Play | Export
+    about = "Examine a task, run studies, and report on, watch or export the runs of any fork."
+    command, unknown = tyro.cli(
+        commands, args=argv[:split], prog="onefile-rl", description=about, return_unknown_args=True
+    )
+    if unknown:
+        hint = "the script's own flags go after --" if passes_flags_on else f"see onefile-rl {argv[0]} --help"
+        raise UserError(f"unrecognized arguments: {' '.join(unknown)}; {hint}")
+    return command.run(argv[split + 1 :]) if passes_flags_on else command.run()
 
 
 def main() -> None:

@@ -9,4 +9,5 @@ class UserError(Exception):
 
 def require_extra(extra: str, *packages: str) -> None:
     if not all(map(find_spec, packages)):
-        raise UserError(f'this needs the {extra} extra: pip install {" ".join(packages)} (in a clone: ".[{extra}]")')
+        names = " ".join(packages).replace("_", "-")
+        raise UserError(f'this needs the {extra} extra: pip install {names} (in a clone: ".[{extra}]")')

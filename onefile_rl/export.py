@@ -1,7 +1,7 @@
-"""Writing a policy in a form that runs without our code."""
+"""Writing a policy in a form that runs without our code, and says what it takes and gives."""
 
-import importlib.util
 import io
+import json
 import logging
 import os
 import sys
@@ -9,53 +9,42 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from onefile_rl.describe import describe_task, show_layout
 from onefile_rl.errors import UserError
 from onefile_rl.folders import read_config
-from onefile_rl.grid import installed_script
+from onefile_rl.scripts import args_of_run, script_of_run
 
 Runner = Callable[[np.ndarray], np.ndarray]
 
 
-def load_with_script(folder: Path, best: bool, script: Path | None) -> torch.nn.Module:
-    """The folder's own copy of the script runs only if the user names it, since a folder may come from anyone."""
-    config = read_config(folder)
-    name = Path(config["script"]).name
-    if script is None:
-        local = Path(name).is_file() and not Path.cwd().is_relative_to(folder.resolve())
-        script = Path(name) if local else installed_script(f"{config['algorithm']}_continuous_action")
-    way_out = f"name the fork with --script; if you trust the folder, its copy is {folder / name}"
-    spec = importlib.util.spec_from_file_location("exported_script", script) if script and script.is_file() else None
-    if spec is None or spec.loader is None:
-        raise UserError(f"{script or name} is not a Python file: {way_out}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.dont_write_bytecode = True
-    spec.loader.exec_module(module)
-    if not hasattr(module, "load_policy"):
-        raise UserError(f"{script} has no load_policy: {way_out}")
-    try:
-        return module.load_policy(folder, best=best)
-    except getattr(module, "UserError", ()) as error:
-        raise UserError(f"{error}. To do so, {way_out}" if "fork" in str(error) else str(error)) from error
-
-
-def as_onnx_file(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
+def as_onnx_file(program: torch.export.ExportedProgram, description: str) -> tuple[bytes, Runner]:
+    import onnx
     import onnxruntime
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    names = {"input_names": ["obs"], "output_names": ["action"]}
-    exported = torch.onnx.export(program, dynamic_shapes=[{0: "batch"}], verbose=False, **names)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"input_names": ["obs"], "output_names": ["action"], "dynamic_shapes": [{0: "batch"}]}
+    exported = torch.onnx.export(program, opset_version=18, verbose=False, **options)
     assert exported is not None
-    content = exported.model_proto.SerializeToString()
+    model = exported.model_proto
+    graph = model.graph
+    for part in graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer:
+        part.ClearField("metadata_props")  # They hold this machine's paths, and need version 10.
+    model.ir_version = 8  # Older runtimes, which robots often have, refuse a later one.
+    onnx.helper.set_model_props(model, {"onefile_rl": description})
+    content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda obs: session.run(None, {"obs": obs})[0]
 
 
-def as_torch_file(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
-    torch.export.save(program, file := io.BytesIO())
+def as_torch_file(program: torch.export.ExportedProgram, description: str) -> tuple[bytes, Runner]:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
+    torch.export.save(program, file := io.BytesIO(), extra_files={"onefile_rl": description})
     module = torch.export.load(io.BytesIO(file.getvalue())).module()
     return file.getvalue(), lambda obs: module(torch.from_numpy(obs)).numpy()
 
@@ -64,28 +53,78 @@ def largest_difference(policy: torch.nn.Module, runner: Runner, typical: np.ndar
     """Over several batch sizes of observations spread like `typical`, as a share of the actions' size."""
     rng, differences, sizes = np.random.default_rng(0), [], []
     for batch in 1, 3, 256:
-        obs = rng.normal(typical.mean(0), 2 * typical.std(0), (batch, typical.shape[1])).astype(np.float32)
+        obs = rng.normal(typical.mean(0), 2 * typical.std(0), (batch, typical.shape[1])).astype(typical.dtype)
         expected, actual = policy(torch.from_numpy(obs)).numpy(), runner(obs)
         differences.append(np.abs(actual - expected).max() if actual.shape == expected.shape else np.inf)
         sizes.append(np.abs(expected).max())
     return float(np.max(differences) / (max(sizes) + 1e-12))
 
 
+def describe_run(script: Any, folder: Path) -> dict[str, Any]:
+    """The task is built to be looked at. Where it cannot be, the run's own record of its wrappers has to do."""
+    args = args_of_run(script, folder)
+    description = {"env_id": args.env_id, "history": args.obs_history}
+    try:
+        if Path.cwd().is_relative_to(folder.resolve()):
+            raise UserError("a module in the run's folder could be imported; run this from outside it")
+        with script.make_env(args) as env:
+            description |= describe_task(env)
+    except Exception as error:
+        print(f"warning: the layout and the bounds are left out, as the task was not built: {error}", file=sys.stderr)
+    if (recorded := read_config(folder).get("wrappers")) is not None:
+        description["wrappers"] = recorded
+    return description
+
+
+def show(description: dict[str, Any]) -> None:
+    wrappers = description.get("wrappers")
+    form = "as the wrappers give it" if wrappers else "raw" if wrappers == [] else "as the task gives it"
+    action_shape = ", ".join(map(str, ["batch", *description["action_shape"]]))
+    print(f"obs: {description['obs_dtype']} [batch, {description['obs_size']}], {form}")
+    if wrappers:
+        print(
+            f"wrappers: the input must first pass through {', then '.join(wrappers)}; the action goes back the same way"
+        )
+    if "observation" in description:
+        print(f"layout of one observation: {show_layout(description['observation'])}")
+    if description["history"] > 1:
+        print(
+            f"history: obs is the last {description['history']} observations and the actions between them, oldest "
+            "first: [obs, action, ..., obs]. An episode starts with its first observation repeated, and zero actions."
+        )
+    print(f"action: [{action_shape}], in the task's units")
+    if "action_low" in description:
+        low, high = (" ".join(f"{bound:g}" for bound in description[key]) for key in ("action_low", "action_high"))
+        print(f"bounds: from [{low}] to [{high}]")
+    if description.get("control_period"):
+        print(f"control period: {description['control_period']:g} s")
+
+
 @torch.no_grad()
-def export(folder: Path, as_onnx: bool, out: Path | None, best: bool, script: Path | None) -> None:
+def export(folder: Path, as_onnx: bool, out: Path | None, best: bool, named_script: Path | None) -> None:
     stem, suffix = "best_policy" if best else "policy", ".onnx" if as_onnx else ".pt2"
     out = out or folder
     out = out / (stem + suffix) if out.is_dir() else out
-    policy = load_with_script(folder, best, script)
-    if out.suffix != suffix:  # This also keeps the run's own files from being overwritten.
-        raise UserError(f"--out {out} must end in {suffix}")
+    with script_of_run(folder, named_script) as script:
+        policy = script.load_policy(folder, best=best)
+        if out.suffix != suffix:  # This also keeps the run's own files from being overwritten.
+            raise UserError(f"--out {out} must end in {suffix}")
+        description = describe_run(script, folder)
     saved = torch.load(folder / f"{stem}.pt", weights_only=True)
     example, actions = saved["probe"]
+    if (policy(example.float()) - actions).abs().max() <= 1e-2 * actions.abs().max():
+        example = example.float()  # Otherwise the task has small changes in large readings, which need float64.
+    description |= {
+        "global_step": saved["global_step"],
+        "obs_dtype": example.numpy().dtype.name,
+        "obs_size": example.shape[1],
+        "action_shape": list(actions.shape[1:]),
+    }
 
     with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(action="ignore"):
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
         program = torch.export.export(policy, (example,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
-        content, runner = (as_onnx_file if as_onnx else as_torch_file)(program)
+        content, runner = (as_onnx_file if as_onnx else as_torch_file)(program, json.dumps(description))
     difference = largest_difference(policy, runner, example.numpy())
     if not difference <= 1e-3:
         raise UserError(
@@ -93,14 +132,5 @@ def export(folder: Path, as_onnx: bool, out: Path | None, best: bool, script: Pa
         )
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_bytes(content)
-
     print(f"wrote {out}: the policy at step {saved['global_step']}, within {difference:.0e} of load_policy")
-    action_shape = ", ".join(map(str, actions.shape[1:]))
-    print(
-        f"obs: float32 [batch, {example.shape[1]}], raw; action: float32 [batch, {action_shape}], in the task's units"
-    )
-    if (history := read_config(folder)["args"].get("obs_history", 1)) > 1:
-        print(
-            f"history: obs is the last {history} observations and the actions between them, oldest first: "
-            "[obs, action, ..., obs]. At an episode's start, repeat its first observation, with zeros as the actions."
-        )
+    show(description)

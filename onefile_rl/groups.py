@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from onefile_rl.errors import UserError
-from onefile_rl.folders import read_config, read_episodes, read_json
+from onefile_rl.folders import fingerprint, read_config, read_episodes, read_json, script_copies
 
 # These say where and how a run was carried out, and not what it learned.
 NOT_SETTINGS = {
     "env_id", "seed", "run_dir", "resume", "evaluate", "checkpoint_every", "eval_every", "capture_video", "save_model",
-    "track", "wandb_project_name", "wandb_entity", "torch_deterministic",
+    "track", "wandb_project_name", "wandb_entity", "torch_deterministic", "threads", "num_workers", "compile", "cuda",
+    "log_info", "allow_other_code", "eval_max_steps",
 }  # fmt: skip
 
 
@@ -39,23 +41,52 @@ class Group:
     unfinished: list[Run] = field(default_factory=list)
 
     def finals(self, key: str) -> np.ndarray:
-        return np.array([run.summary[key] for run in self.finished if run.summary and run.summary[key] is not None])
+        return np.array([run.summary[key] for run in self.finished if run.summary and run.summary.get(key) is not None])
+
+
+def read_summary(path: Path) -> dict[str, Any]:
+    summary = read_json(path, global_step=int | float, seconds=int | float)
+    for key in "eval_return", "train_return", "success_rate":
+        value = summary.get(key)
+        if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+            raise UserError(f"{path} has no finite {key}")
+    return summary
 
 
 def read_run(folder: Path) -> Run:
-    config, summary = read_config(folder), None
-    if (folder / "summary.json").exists():
-        summary = read_json(folder / "summary.json", "global_step", "seconds", "train_return", "eval_return")
-        if not isinstance(summary["eval_return"], int | float) or not math.isfinite(summary["eval_return"]):
-            raise UserError(f"{folder / 'summary.json'} has no finite eval_return")
-    flags = config["args"]
+    config = read_config(folder)
+    summary = read_summary(folder / "summary.json") if (folder / "summary.json").exists() else None
+    flags, episodes = config["args"], read_episodes(folder)
+    if not isinstance(flags.get("env_id"), str) or not isinstance(flags.get("seed"), int):
+        raise UserError(f"{folder / 'config.json'} is damaged: its args need an env_id and a whole seed")
+    if not np.isfinite(episodes).all():
+        raise UserError(f"{folder / 'episodes.csv'} holds a number that is not finite")
     settings = {
         name: value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False)
         for name, value in flags.items()
         if name not in NOT_SETTINGS
     }
+    versions = dict.fromkeys(fingerprint(path.read_bytes()) for path in script_copies(folder, config))
+    settings["code"] = "+".join(versions) or "unknown"
     script = Path(config["script"]).stem.removesuffix("_continuous_action")
-    return Run(folder, flags["env_id"], flags["seed"], script, settings, read_episodes(folder), summary)
+    return Run(folder, flags["env_id"], flags["seed"], script, settings, episodes, summary)
+
+
+def run_folders(roots: list[Path]) -> list[Path]:
+    """Links are followed, and each folder counts once."""
+    found, seen = [], set()
+    for root in roots:
+        for name, subfolders, files in os.walk(root, followlinks=True):
+            if os.path.realpath(name) in seen:
+                subfolders.clear()
+                continue
+            seen.add(os.path.realpath(name))
+            subfolders.sort()
+            if "config.json" in files:
+                found.append(Path(name))
+            if "summary.json" in files:  # An extension that is finished stands for the results before it.
+                subfolders[:] = [subfolder for subfolder in subfolders if not subfolder.startswith("finished-at-")]
+    return sorted(found)
 
 
 def find_runs(folders: list[Path]) -> tuple[list[Run], list[str]]:
@@ -64,11 +95,14 @@ def find_runs(folders: list[Path]) -> tuple[list[Run], list[str]]:
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder: give one that holds runs")
-    for path in sorted({path.resolve(): path for folder in folders for path in folder.rglob("config.json")}.values()):
+    for folder in run_folders(folders):
         try:
-            runs.append(read_run(path.parent))
+            runs.append(read_run(folder))
         except UserError as error:
             notes.append(f"Left out: {error}")
+    for run in runs:
+        if run.summary and run.summary.get("eval_return") is None:
+            notes.append(f"No final return: {run.folder} was not evaluated, or not on whole episodes")
     if not runs:
         raise UserError("\n".join([f"no runs under {', '.join(map(str, folders))}: give a folder of runs", *notes]))
     return runs, notes
@@ -80,7 +114,9 @@ def distinguishing_flags(runs: list[Run]) -> tuple[list[str], list[str]]:
     def variety(names: list[str]) -> int:
         return len({(run.task, *map(run.settings.get, names)) for run in runs})
 
-    names = sorted({name for run in runs for name in run.settings}, key=lambda name: (name != "preset", name))
+    names = sorted(
+        {name for run in runs for name in run.settings}, key=lambda name: (name != "code", name != "preset", name)
+    )
     differing, enough = [name for name in names if variety([name]) > variety([])], list[str]()
     for name in differing:
         if variety([*enough, name]) > variety(enough):

@@ -18,7 +18,10 @@ AXES = {"steps": (0, 1), "minutes": (2, 60)}  # The column of a run's episodes, 
 
 def describe_seeds(group: Group) -> str:
     count = len(group.finished)
-    return f"{count} seed{'s' * (count != 1)}" + f", {len(group.unfinished)} unfinished" * bool(group.unfinished)
+    text = "1 seed" if count == 1 else f"{count} seeds"
+    if unscored := count - len(group.finals("eval_return")):
+        text += f", {unscored} with no final return"
+    return f"{text}, {len(group.unfinished)} unfinished" if group.unfinished else text
 
 
 def legend_text(group: Group) -> str:

@@ -4,6 +4,7 @@ import csv
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,37 +34,49 @@ def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
         csv.writer(file).writerows([rows[0], *(map(inert, row.values()) for row in rows)])
 
 
-def show(score: Estimate, digits: int) -> list[str]:
-    interval = "none" if score.low is None else f"{score.low:.{digits}f} to {score.high:.{digits}f}"
-    return ["none" if score.value is None else f"{score.value:.{digits}f}", interval]
+def show_return(value: float) -> str:
+    """One decimal, or more where that gives fewer than three digits."""
+    return f"{value + 0.0:.1f}" if abs(value) >= 10 or round(value, 1) == value else f"{value:.3g}"
+
+
+def show(score: Estimate, as_text: Callable[[float], str]) -> list[str]:
+    interval = "none" if score.low is None else f"{as_text(score.low)} to {as_text(score.high)}"
+    return ["none" if score.value is None else as_text(score.value), interval]
 
 
 def final_returns(groups: list[Group], out: Path) -> list[str]:
     """Writes the CSV files, and returns the page's section."""
     shown, by_group, by_run = [], [], []
+    has_successes = any(len(group.finals("success_rate")) for group in groups)
     for group in groups:
         names = {"task": group.task, "setting": group.label}
-        score = estimate(np.mean, group.finals("eval_return")) if group.finished else Estimate(None)
-        train_return, seconds, steps = (
+        returns = group.finals("eval_return")
+        score = estimate(np.mean, returns) if len(returns) else Estimate(None)
+        train_return, seconds, steps, success_rate = (
             float(values.mean()) if len(values := group.finals(key)) else None
-            for key in ("train_return", "seconds", "global_step")
+            for key in ("train_return", "seconds", "global_step", "success_rate")
         )
-        each = ", ".join(f"{value:.1f}" for value in group.finals("eval_return"))
+        each = ", ".join(map(show_return, returns))
         cost = [f"{steps:.0f}", f"{seconds / 60:.1f}"] if steps and seconds else ["", ""]
-        shown.append([*names.values(), describe_seeds(group), *show(score, 1), each, *cost])
+        shown.append([*names.values(), describe_seeds(group), *show(score, show_return), each, *cost])
+        if has_successes:
+            shown[-1].append("" if success_rate is None else f"{success_rate:.0%}")
         by_group.append(names | {
-            "seeds": len(group.finished), "unfinished": len(group.unfinished), "eval_return": score.value,
+            "seeds": len(returns), "unfinished": len(group.unfinished), "eval_return": score.value,
             "low": score.low, "high": score.high, "train_return": train_return,
-            "global_step": steps, "seconds": seconds,
+            "global_step": steps, "seconds": seconds, "success_rate": success_rate,
         })  # fmt: skip
         for run in group.finished + group.unfinished:
             finals = {
                 key: (run.summary or {}).get(key) for key in ("eval_return", "train_return", "global_step", "seconds")
             }
-            by_run.append(names | {"seed": run.seed, "finished": bool(run.summary)} | finals | {"run": run.folder.name})
+            last = {"run": run.folder.name, "success_rate": (run.summary or {}).get("success_rate")}
+            by_run.append(names | {"seed": run.seed, "finished": bool(run.summary)} | finals | last)
     write_csv(out / "results.csv", by_group)
     write_csv(out / "runs.csv", by_run)
     header = ["Task", "Setting", "Seeds", "Mean", "95% interval", "Each seed", "Steps", "Minutes"]
+    if has_successes:
+        header.append("Success rate")
     return [
         "## Final returns",
         f"The final policy's deterministic return. Intervals are percentile bootstraps over seeds ({RESAMPLES} "
@@ -83,7 +96,7 @@ def aggregate(groups: list[Group], out: Path) -> list[str]:
     if not ranges:
         return ["## Across tasks", "No interquartile mean: normalising needs a task with two different final returns."]
     for group in groups:
-        if group.finished and group.task in ranges:
+        if len(group.finals("eval_return")) and group.task in ranges:
             low, high = ranges[group.task]
             by_label[group.label].append((group.finals("eval_return") - low) / (high - low))
 
@@ -92,12 +105,12 @@ def aggregate(groups: list[Group], out: Path) -> list[str]:
         seeds = " + ".join(str(len(stratum)) for stratum in strata)
         if len(strata) == len(ranges):
             score = scores[f"{label} ({seeds} seeds)"] = estimate(interquartile_mean, *strata)
-            rows.append([label, seeds, *show(score, 3)])
+            rows.append([label, seeds, *show(score, "{:.3f}".format)])
         else:
             rows.append([label, seeds, f"none: it has {len(strata)} of {len(ranges)} tasks", "none"])
     if scores:
         plot_aggregate(scores, out / "iqm.png")
-    scales = [f"{task} {low:.1f} to {high:.1f}" for task, (low, high) in ranges.items()]
+    scales = [f"{task} {show_return(low)} to {show_return(high)}" for task, (low, high) in ranges.items()]
     scales += [f"{task} is left out, having no two different returns" for task in by_task if task not in ranges]
     return [
         "## Across tasks",

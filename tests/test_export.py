@@ -1,7 +1,9 @@
+import json
 import os
 import shutil
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 from helpers import ROOT, python, small, summary, train, words
@@ -41,9 +43,42 @@ def test_a_fork_with_another_network_is_exported_by_that_fork():
 
 def test_an_export_that_differs_is_not_written(monkeypatch):
     shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", "run")
-    monkeypatch.setattr(export, "as_torch_file", lambda _: (b"", lambda obs: obs[:, :1]))
+    monkeypatch.setattr(export, "as_torch_file", lambda *_: (b"", lambda obs: obs[:, :1]))
     with pytest.raises(UserError, match="differs from load_policy"):
         cli.run(["export", "run", "--format", "torch"])
     with pytest.raises(UserError, match="must end in .onnx"):
         cli.run(["export", "run", "--out", "run/policy.pt"])
     assert not Path("run/policy.pt2").exists()
+
+
+def test_an_export_describes_itself_and_holds_no_path(capsys):
+    folder = train(ppo, env_id="toy_envs:Nested-v0", env_kwargs={"low": -2}, wrappers=("toy_envs:pay_double",))
+    cli.run(["export", str(folder)])
+    cli.run(["export", str(folder), "--format", "torch"])
+    printed = capsys.readouterr().out
+    assert "0:1 obs['t'], 1:3 obs['a'] (one-hot), 3:7 obs['m']" in printed and "from [-2] to [1]" in printed
+    assert "must first pass through TransformReward" in printed and ", raw" not in printed
+    model, stored = onnx.load(folder / "policy.onnx"), {"onefile_rl": ""}
+    torch.export.load(folder / "policy.pt2", extra_files=stored)
+    description = json.loads(model.metadata_props[0].value)
+    assert description == json.loads(stored["onefile_rl"]) and description["observation"][2]["start"] == 3
+    assert model.ir_version == 8 and description["obs_dtype"] == "float32"
+    for name in "policy.onnx", "policy.pt2":
+        assert str(ROOT).encode() not in (folder / name).read_bytes()
+
+
+def test_large_readings_are_exported_in_float64(capsys):
+    folder = train(ppo, env_id="hard_envs:Echo-v0", env_kwargs={"offset": 1e9})
+    cli.run(["export", str(folder)])
+    assert "obs: float64" in capsys.readouterr().out
+    result = python(ROOT / "examples/run_onnx.py", folder)
+    assert float(result.stdout.split()[1]) == pytest.approx(summary(folder)["eval_return"], abs=0.02), result.stderr
+
+
+def test_the_example_plays_the_drone_from_a_clone(capsys, monkeypatch):
+    folder = train(ppo, env_id="examples.drone:Drone-v0").resolve()
+    cli.run(["export", str(folder)])
+    assert "control period: 0.04 s" in capsys.readouterr().out
+    monkeypatch.chdir(ROOT)
+    result = python("examples/run_onnx.py", folder, PYTHONPATH="")
+    assert float(result.stdout.split()[1]) == pytest.approx(summary(folder)["eval_return"], abs=0.02), result.stderr

@@ -73,7 +73,7 @@ def test_every_number_has_a_range(script):
     numbers = [
         f.name
         for f in dataclasses.fields(script.Args)
-        if f.type.split()[0] not in ("bool", "str", "Path", "JsonObject")
+        if f.type.split()[0] not in ("bool", "str", "Path", "JsonObject", "tuple[str,")
     ]
     assert len(numbers) > 20
     for name in numbers:
@@ -92,7 +92,22 @@ def test_every_number_has_a_range(script):
     (["--env-id", "Hopper-v9"], "did you mean Hopper-v5?"),
     (["--env-id", "Hopper-v2"], "cannot make Hopper-v2"),
     (["--env-id", "no_such_module:Thing-v0"], "no_such_module"),
-    (["--env-id", "CartPole-v1"], "continuous Box"),
+    (["--env-id", "CartPole-v1"], "try Pendulum-v1, or for discrete actions the fork"),
+    (["--env-id", "hard_envs:BareReset-v0"], "must return (observation, info)"),
+    (["--env-id", "hard_envs:NoSeed-v0"], "reset(self, *, seed=None, options=None)"),
+    (["--env-id", "hard_envs:OldStep-v0"], "must return (observation, reward, terminated, truncated, info)"),
+    (["--env-id", "hard_envs:Echo-v0", "--env-kwargs", '{"declared": 5}'], "observes 2 numbers but declares 5"),
+    (["--env-id", "toy_envs:Counter-v0", "--env-kwargs", '{"low": 0, "high": 0}'], "ctrlrange"),
+    (["--env-id", "hard_envs:OneWorld-v0"], "share state"),
+    (["--num-envs", "1", "--env-id", "hard_envs:OnePort-v0"], "--num-envs 1 --eval-episodes 0"),
+    (["--env-id", "Pendulum-v1", "--hidden-sizes", *["4096"] * 4000], "--hidden-sizes"),
+    (["--env-id", "Pendulum-v1", "--eval-env-kwargs", '{"no_such_option": 2}'], "no_such_option"),
+    (["--env-id", "Pendulum-v1", "--wrappers", "toy_envs:NoSuchWrapper"], "NoSuchWrapper"),
+    (["--env-id", "Pendulum-v1", "--wrappers", "gymnasium.wrappers:TimeLimit"], "max_episode_steps"),
+    (["--env-id", "Pendulum-v1", "--wrappers", "builtins:id"], "it returned"),
+    (["--env-kwargs", '{"a": ' + "[" * 200 + "]" * 200 + "}"], "32 levels"),
+    (["--env-kwargs", "[1]"], "--env-kwargs must be a dict"),
+    (["--init-from", "nowhere"], "does not exist"),
     (["--env-id", "toy_envs:Pictures-v0"], "images"),
     (["--env-id", "toy_envs:Pictures-v0", "--env-kwargs", '{"nested": true}'], "images"),
     (["--env-kwargs", '{"no_such_option": 1}'], "no_such_option"),
@@ -102,23 +117,24 @@ def test_every_number_has_a_range(script):
     (["--resume", "a", "--evaluate", "a"], "not both"),
     (["--best"], "--evaluate"),
     (["--env-id", "Pendulum-v1", "--run-dir", "/dev/null/run"], "another --run-dir"),
-], ids=lambda value: value[-1] if isinstance(value, list) else "")  # fmt: skip
+], ids=lambda value: value[-1][:30] if isinstance(value, list) else "")  # fmt: skip
 def test_mistakes_get_a_message_and_no_folder(script, monkeypatch, tmp_path, arguments, message):
     assert message in refusal(script, monkeypatch, *arguments)
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("text", ["{xml_file: 1}", "[1]"])
+@pytest.mark.parametrize("text", ["{xml_file: 1}", "[" * 100_000], ids=["unquoted", "deep"])
 def test_env_kwargs_must_be_a_json_object(monkeypatch, capsys, text):
     refusal(ppo, monkeypatch, "--env-kwargs", text)
     assert "JSON" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("option", "what"), [("nan_reward_at", "a reward"), ("nan_obs_at", "an observation")])
-def test_non_finite_numbers_stop_the_run_and_spare_the_checkpoint(script, option, what):
+def test_non_finite_numbers_stop_the_run_with_a_good_checkpoint(script, option, what):
     with pytest.raises(script.UserError, match=f"{what} went non-finite at step 80"):
         train(script, env_kwargs={option: 40}, checkpoint_every=64, run_dir="run")
-    assert saved_state(Path("run"))["envs"]["global_step"] == 64 and not Path("run/summary.json").exists()
+    last_whole_step = 64 if script is ppo else 78
+    assert saved_state(Path("run"))["envs"]["global_step"] == last_whole_step and not Path("run/summary.json").exists()
 
 
 def test_a_huge_learning_rate_ends_in_a_message(script):
@@ -134,6 +150,8 @@ def test_a_bug_in_the_users_env_keeps_its_traceback(script, monkeypatch, tmp_pat
         ({"env_id": "toy_envs:Broken-v0"}, KeyError),
         ({"env_kwargs": {"bug_at": 5}}, FileNotFoundError),
         ({"env_id": "needs_more:Thing-v0"}, ModuleNotFoundError),
+        ({"env_kwargs": {"bug_at": 1}}, FileNotFoundError),
+        ({"wrappers": ("toy_envs:broken",)}, KeyError),
     ]:
         with pytest.raises(error):
             refusal(script, monkeypatch, *words(small(script, **flags)))
@@ -144,3 +162,55 @@ def test_a_folder_that_holds_a_run_is_refused(script):
     with pytest.raises(script.UserError, match="already holds a run"):
         train(script, run_dir="run", seed=2)
     assert summary(Path("run")) == before
+
+
+@pytest.mark.parametrize(
+    "flags", [{"gamma": None}, {"gamma": "0.9"}, {"hidden_sizes": 64}, {"anneal_lr": "no"}], ids=str
+)
+def test_a_value_of_the_wrong_type_is_refused_by_name(script, flags):
+    with pytest.raises(script.UserError, match=script.flag(*flags)):
+        script.Args(**flags)
+
+
+def test_work_without_end_is_refused():
+    with pytest.raises(ppo.UserError, match="--update-epochs"):
+        ppo.Args(update_epochs=10**12)
+    with pytest.raises(sac.UserError, match="a batch would take .* lower --batch-size"):
+        train(sac, batch_size=10**6, hidden_sizes=(4096,) * 20)
+
+
+@pytest.mark.parametrize(("cgroup", "file"), [
+    ("0::/slurm/job/step", "slurm/job/memory.max"), ("4:memory:/docker/x\n3:cpu:/", "memory/memory.limit_in_bytes"),
+])  # fmt: skip
+def test_a_containers_memory_limit_counts(tmp_path, cgroup, file):
+    files = {"proc/self/cgroup": cgroup, "proc/self/limits": "", "sys/fs/cgroup/memory.max": "max"}
+    for name, text in (files | {f"sys/fs/cgroup/{file}": "400000000\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    ppo.require_memory(10**8, "it", "less", tmp_path)
+    with pytest.raises(ppo.UserError, match="of 0.4"):
+        ppo.require_memory(10**8 + 1, "it", "less", tmp_path)
+
+
+def test_the_rollout_keeps_its_size_whichever_flag_is_given():
+    def shape(args):
+        return args.num_envs, args.num_steps
+
+    assert shape(ppo.parse_args(["--num-steps", "2048"])) == (1, 2048)
+    assert shape(ppo.Args(num_steps=128)) == shape(dataclasses.replace(ppo.Args(), num_steps=128)) == (16, 128)
+    assert shape(dataclasses.replace(ppo.Args(), num_envs=1)) == (1, 2048)
+    assert shape(dataclasses.replace(ppo.Args(num_steps=8), num_envs=1, num_minibatches=1)) == (1, 8)
+    assert shape(ppo.Args(preset="reference", num_steps=128)) == (1, 128)
+
+
+def test_the_cpu_is_the_default(script):
+    assert not script.Args().cuda
+
+
+def test_help_is_grouped_with_the_task_first_and_shows_the_reference(script, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    with pytest.raises(SystemExit):
+        script.parse_args(["--help"])
+    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert text.index("Task and budget") < text.index("--total-timesteps") < text.index("--gamma") < text.index("Speed")
+    assert f"reference: {script.REFERENCE['hidden_sizes']})" in text and "Discount per step" in text

@@ -124,11 +124,11 @@ def test_loss_terms_match_stable_baselines3():
 def test_no_objective_with_one_step_is_vanilla_policy_gradient():
     flags = {"objective": "none", "update_epochs": 1, "num_minibatches": 1, "norm_adv": False, "max_grad_norm": 0}
     state, args = fresh(env_id="Pendulum-v1", **flags)
-    agent, rollout = state.agent, ppo.collect(state.agent, state.envs, args)
+    agent, rollout = state.agent, ppo.collect(state, args)
     log_probs = Normal(agent.mean(rollout.obs), agent.log_std.exp()).log_prob(rollout.actions).sum(-1).flatten()
     objective = (log_probs * ppo.estimate_advantages(agent, rollout, args)[0]).mean()
     expected = torch.autograd.grad(-objective, list(agent.actor.parameters()))
-    ppo.update(state, rollout, args)
+    ppo.update(state, rollout, args, ppo.gradient_step)
     assert all(torch.allclose(p.grad, g, atol=1e-5) for p, g in zip(agent.actor.parameters(), expected, strict=True))
 
 
@@ -142,7 +142,7 @@ def test_each_option_moves_every_weight_in_its_own_way(flags):
     for changes in {}, flags:
         state, args = fresh(env_id="Pendulum-v1", learning_rate=0.02, update_epochs=4, **changes)
         before = [parameter.clone() for parameter in state.agent.parameters()]
-        ppo.update(state, ppo.collect(state.agent, state.envs, args), args)
+        ppo.update(state, ppo.collect(state, args), args, ppo.gradient_step)
         assert not any(map(torch.equal, before, state.agent.parameters()))
         results.append(list(state.agent.parameters()))
     assert not same(*results)
@@ -153,7 +153,7 @@ def test_weight_decay_shrinks_the_matrices_and_nothing_else():
     for decay in 0, 2:
         flags = {"learning_rate": 0.05, "weight_decay": decay, "update_epochs": 1, "num_minibatches": 1}
         state, args = fresh(env_id="Pendulum-v1", **flags)
-        ppo.update(state, ppo.collect(state.agent, state.envs, args), args)
+        ppo.update(state, ppo.collect(state, args), args, ppo.gradient_step)
         results.append(state.agent.parameters())
     for plain, decayed in zip(*results, strict=True):
         assert torch.allclose(decayed, plain * (0.9 if plain.dim() == 2 else 1))
@@ -200,7 +200,7 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value)
 
 def test_advantages_bootstrap_from_the_true_last_observation():
     state, args = fresh(env_kwargs={"in_place": True}, num_steps=5, norm_obs=False, norm_reward=False, gae_lambda=0)
-    rollout = ppo.collect(state.agent, state.envs, args)
+    rollout = ppo.collect(state, args)
     assert rollout.obs[:, 0, 0].tolist() == [0, 1, 2, 0, 1] and rollout.rewards.eq(1).all()
     state.agent.value = lambda obs: obs[..., 0]
     targets = ppo.estimate_advantages(state.agent, rollout, args)[1].view(5, 2)
@@ -212,10 +212,10 @@ def test_advantages_bootstrap_from_the_true_last_observation():
 def test_staggered_envs_spread_evenly_and_log_only_whole_episodes(num_envs, gap):
     limit = num_envs * gap
     state, args = fresh(env_kwargs={"max_episode_steps": limit}, num_envs=num_envs, num_steps=4 * limit, norm_obs=False)
-    rollout = ppo.collect(state.agent, state.envs, args)
+    rollout = ppo.collect(state, args)
     assert sorted(rollout.obs[limit, :, 0].tolist()) == list(range(0, limit, gap))
     assert torch.equal(rollout.truncated[:-1], rollout.obs[1:, :, 0] == 0) and not rollout.terminated.any()
-    assert [length for _, _, length in state.envs.finished] == [limit] * (3 * num_envs + 1)
+    assert [episode["length"] for episode in state.envs.finished] == [limit] * (3 * num_envs + 1)
 
 
 @pytest.mark.parametrize(("flags", "last_obs", "episodes"), [
@@ -224,7 +224,7 @@ def test_staggered_envs_spread_evenly_and_log_only_whole_episodes(num_envs, gap)
 ])  # fmt: skip
 def test_where_no_episode_is_cut(flags, last_obs, episodes):
     state, args = fresh(num_steps=5, norm_obs=False, **flags)
-    rollout = ppo.collect(state.agent, state.envs, args)
+    rollout = ppo.collect(state, args)
     assert rollout.obs[-1, :, 0].tolist() == [last_obs] * 2 and len(state.envs.finished) == episodes
 
 
@@ -232,11 +232,11 @@ def test_where_no_episode_is_cut(flags, last_obs, episodes):
 def test_the_ratio_starts_at_one_though_the_env_gets_clipped_actions(scale, created):
     task = {"low": -0.1, "high": 0.1, "keep": True}
     state, args = fresh(env_kwargs=task, update_epochs=1, num_minibatches=1, scale_actions=scale, log_std_init=0)
-    rollout = ppo.collect(state.agent, state.envs, args)
+    rollout = ppo.collect(state, args)
     assert rollout.actions.abs().max() > 1
     sent = (rollout.actions[:, 0] * (0.1 if scale else 1)).clamp(-0.1, 0.1)
     np.testing.assert_allclose(created[0].actions, sent, atol=1e-7)
-    assert abs(ppo.update(state, rollout, args)["old_approx_kl"]) < 1e-6
+    assert abs(ppo.update(state, rollout, args, ppo.gradient_step)["old_approx_kl"]) < 1e-6
 
 
 def test_uneven_minibatches_use_every_sample_and_tiny_ones_are_refused():
@@ -270,3 +270,30 @@ def test_unbounded_actions_train():
 def test_inverted_pendulum_is_learned():
     folder = ppo.train(ppo.Args(env_id="InvertedPendulum-v5", total_timesteps=50_000, eval_episodes=3, cuda=False))
     assert summary(folder)["eval_return"] > 950
+
+
+def test_a_frozen_network_does_not_decay():
+    state, args = fresh(env_id="Pendulum-v1")
+    before = state.agent.critic[0].requires_grad_(False).weight.clone()
+    ppo.update(state, ppo.collect(state, args), args, ppo.gradient_step)
+    assert torch.equal(state.agent.critic[0].weight, before)
+
+
+def test_envs_with_no_time_limit_are_staggered_once_their_length_shows():
+    state, args = fresh(env_id="toy_envs:Endless-v0", env_kwargs={"terminate_at": 8}, num_envs=4, num_steps=24)
+    rollout = ppo.collect(state, args)
+    assert rollout.truncated.nonzero().tolist() == [[9, 1], [11, 2], [13, 3]] and state.envs.lengths == [0, 6, 4, 2]
+
+
+@pytest.mark.parametrize(("flags", "first_update"), [({}, 224), ({"wait_for_reward": False}, 32)])
+def test_updates_wait_for_the_first_reward(flags, first_update):
+    folder = train(ppo, env_id="hard_envs:Finale-v0", env_kwargs={"length": 100}, total_timesteps=256, **flags)
+    assert curves(folder)["losses/kl"][0][0] == first_update
+
+
+def test_dropout_is_on_only_in_the_gradient_steps():
+    state, args = fresh(env_id="Pendulum-v1")
+    modes = set()
+    state.agent.actor.register_forward_hook(lambda module, *_: modes.add((module.training, torch.is_grad_enabled())))
+    ppo.update(state, ppo.collect(state, args), args, ppo.gradient_step)
+    assert modes == {(True, True), (False, False)}

@@ -109,3 +109,27 @@ def test_legends_that_wrap_leave_room_for_the_curves():
     report()
     picture = imread("study/report/curves_steps.png")
     assert picture[-1].min() == picture[:, -1].min() == 1  # White edges: no text runs off them.
+
+
+def test_awkward_runs_are_read_rightly_or_left_out_with_a_note():
+    make_run("A", 1, -0.04, num_workers=1)
+    table = make_run("A", 2, -0.005, num_workers=4) / "episodes.csv"
+    table.write_text("global_step;return;length;seconds\n10;1,5;10;1\n")
+    make_run("A", 3, -0.06, num_workers=1).rename("elsewhere")
+    Path("study/link").symlink_to(Path("elsewhere").resolve())
+    Path("study/loop").symlink_to(Path("study").resolve())
+    (make_run("A", 4, 1) / "episodes.csv").write_text("global_step,return,length,seconds\n10,nan,10,1\n")
+    for damage in {"args": []}, {"args": {"seed": "x"}}, {"script": 5}:
+        config = make_run("A", 5, 1) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | damage))
+    page, (row,) = report()
+    assert row["seeds"] == "3" and "| -0.04, -0.005, -0.06 |" in page and page.count("Left out") == 4
+    assert read_episodes(table.parent).tolist() == [[10, 1.5, 1]]
+
+
+def test_success_rates_and_runs_without_a_final_return():
+    for seed, changes in enumerate([{"success_rate": 0.5}, {"success_rate": 1}, {"eval_return": None}]):
+        path = make_run("A", seed, 7) / "summary.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    page, (row,) = report()
+    assert (row["seeds"], row["success_rate"]) == ("2", "0.75") and "| 75% |" in page and "No final return" in page

@@ -1,12 +1,16 @@
 """A run that is stopped and resumed must equal the run that never stopped."""
 
-import dataclasses
+import errno
+import fcntl
 import json
 import os
-import random
+import re
 import shlex
 import shutil
 import signal
+import subprocess
+import sys
+import types
 from collections import deque
 from pathlib import Path
 
@@ -14,15 +18,15 @@ import filelock
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, contents, curves, episodes, python, same, saved_state, small, summary, train, words
+from helpers import ENVIRON, ROOT, contents, curves, episodes, python, same, saved_state, small, summary, train, words
 
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
 
 FEATURES = {
-    "ppo": {"objective": "adaptive-kl", "shared_trunk": True, "obs_history": 3, "clip_vloss": True, "num_workers": 2},
+    "ppo": {"objective": "adaptive-kl", "shared_trunk": True, "obs_history": 3, "clip_vloss": True},
     "sac": {"prioritized_replay": True, "obs_history": 3, "norm_reward": True, "max_grad_norm": 1.0, "buffer_size": 150,
-            "clear_buffer_every": 170, "anneal_lr": True, "num_workers": 2},
+            "clear_buffer_every": 170, "anneal_lr": True},
 }  # fmt: skip
 PLAIN = {"norm_obs": False, "norm_reward": False, "anneal_lr": False}
 
@@ -144,7 +148,8 @@ def test_two_processes_cannot_write_one_run():
     folder = train(ppo)
     with filelock.FileLock(folder / ".lock"):
         result = python(ppo.__file__, "--resume", folder, "--total-timesteps", 256)
-    assert result.returncode == 1 and "another process" in result.stderr and summary(folder)["global_step"] == 128
+    assert result.returncode == 1 and re.search("another process .* delete .*.lock", result.stderr)
+    assert summary(folder)["global_step"] == 128
 
 
 class Trap:
@@ -164,6 +169,7 @@ def flip_a_weight(path):
     ("checkpoint.pt", lambda path: torch.save(torch.load(path) | {"format_version": 99}, path), "newer format"),
     ("checkpoint.pt", Path.unlink, "checkpoint.pt does not exist"),
     ("config.json", lambda path: path.write_text("{"), "config.json is damaged"),
+    ("config.json", lambda path: path.write_text(path.read_text().replace('"seed": 1', '"seed": "1"')), "--seed"),
     ("config.json", lambda path: path.write_text(json.dumps({"format_version": 99})), "newer format"),
 ])  # fmt: skip
 def test_each_kind_of_bad_file_has_its_message(script, name, damage, message):
@@ -201,50 +207,6 @@ def test_numpy_scalars_as_flags_still_load(script):
     assert summary(script.train(script.Args(resume=folder, total_timesteps=256)))["global_step"] == 256
 
 
-def test_any_field_of_the_state_is_restored(tmp_path):
-    @dataclasses.dataclass
-    class State:
-        scalar: float
-        array: np.ndarray
-        tensor: torch.Tensor
-        window: deque
-        table: dict
-        networks: list
-        generator: np.random.Generator
-
-    def make(n):
-        networks, rng = [torch.nn.Linear(1, 1)], np.random.default_rng(n)
-        return State(
-            np.float32(n), np.arange(n)[::-1], torch.ones(2) * n, deque([n], 3), {n: [np.ones(n)]}, networks, rng
-        )
-
-    saved, live = make(5), make(2)
-    ppo.write_run_file(tmp_path / "state.pt", {"state": saved})
-    network = live.networks[0]
-    ppo.unpack(ppo.read_run_file(tmp_path / "state.pt")["state"], live)
-    assert same(ppo.pack(live), ppo.pack(saved)) and live.networks[0] is network and live.window.maxlen == 3
-    assert live.array.tolist() == [4, 3, 2, 1, 0] and live.generator.random() == saved.generator.random()
-
-
-def test_fields_that_forks_add_are_restored(tmp_path):
-    class Noise:
-        def __init__(self, seed):
-            self.streams, self.kind = [random.Random(seed), np.random.RandomState(seed)], float
-
-        def __call__(self):
-            return [stream.random() for stream in self.streams]
-
-    rollout = ppo.Rollout(*torch.arange(6.0))
-    saved = {"noise": [Noise(1)], "last": rollout, "older": deque([rollout]), "scale": torch.tensor(0.7)}
-    live = {"noise": [Noise(2)], "last": None, "older": deque(), "scale": torch.tensor(0)}
-    ppo.write_run_file(tmp_path / "state.pt", {"state": saved})
-    ppo.unpack(ppo.read_run_file(tmp_path / "state.pt")["state"], live)
-    assert live["noise"][0]() == saved["noise"][0]() and live["scale"] == saved["scale"]
-    assert live["last"].rewards == live["older"][0].rewards == 3
-    with pytest.raises(TypeError, match="cannot hold a complex"):
-        ppo.pack({"field": 1j})
-
-
 def test_a_script_with_other_critics_is_refused(monkeypatch):
     folder, mlp = train(sac), sac.mlp
     monkeypatch.setattr(sac, "mlp", lambda *sizes: mlp(sizes[0], 7, 1) if sizes[-1] == 1 else mlp(*sizes))
@@ -252,7 +214,7 @@ def test_a_script_with_other_critics_is_refused(monkeypatch):
         sac.train(sac.Args(resume=folder, total_timesteps=256))
 
 
-@pytest.mark.parametrize("name", ["ppo_continuous_action.py", "episodes.csv"])
+@pytest.mark.parametrize("name", ["ppo_continuous_action.py", "episodes.csv", "policy.pt"])
 def test_a_new_run_overwrites_no_file_of_the_users(name):
     Path(name).write_text("mine")
     with pytest.raises(ppo.UserError, match=f"would overwrite {name}"):
@@ -260,27 +222,121 @@ def test_a_new_run_overwrites_no_file_of_the_users(name):
     assert Path(name).read_text() == "mine"
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/fixtures").glob("format-*/*")), ids=lambda path: path.name)
-def test_runs_stored_by_earlier_releases_open(stored):
-    script, folder = {"ppo": ppo, "sac": sac}[stored.name], Path(shutil.copytree(stored, "run"))
-    before, rows, args = summary(folder), episodes(folder), script.saved_args(folder, script.Args(), set())
-    score = script.evaluate(script.load_policy(folder), args, 0)["eval_return"]
-    assert score == pytest.approx(before["eval_return"], rel=1e-3)
-    assert script.load_policy(folder, best=True)(torch.zeros(1, 7)).shape == (1, 1)
-    script.train(script.Args(resume=folder, total_timesteps=2 * before["global_step"]))
-    assert episodes(folder)[: len(rows)] == rows and len(episodes(folder)) > len(rows) > 0
-
-
-def test_a_run_from_before_a_flag_existed_goes_on_without_it():
-    folder = Path(shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", "run"))
-    ppo.train(ppo.Args(resume=folder, total_timesteps=512))
-    args = ppo.saved_args(folder, ppo.Args(), set())
-    assert (args.activation, args.critic_layer_norm, args.weight_decay, args.obs_clip) == ("tanh", False, 0, 10)
-    with pytest.raises(ppo.UserError, match="--weight-decay 0.2 contradicts"):
-        ppo.train(ppo.Args(resume=folder, weight_decay=0.2))
-
-
 def test_signal_handlers_are_put_back():
     before = signal.getsignal(signal.SIGTERM)
     train(ppo)
     assert signal.getsignal(signal.SIGTERM) is before
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1"])
+def test_other_signals_save_too(name):
+    result = python(ppo.__file__, *words(interruptible(ppo, run_dir="run")), TOY_SIGNAL=f"50,{name}")
+    assert result.returncode == 128 + getattr(signal, name) and saved_state(Path("run"))["envs"]["global_step"] == 64
+
+
+def test_under_nohup_a_hangup_changes_nothing():
+    command = ["nohup", sys.executable, ppo.__file__, *words(interruptible(ppo, run_dir="run"))]
+    assert subprocess.run(command, env=ENVIRON | {"TOY_SIGNAL": "50,SIGHUP"}, capture_output=True).returncode == 0
+
+
+def test_a_pipe_with_no_reader_saves_and_stops():
+    command = [sys.executable, ppo.__file__, *words(small(ppo, run_dir="run"))]
+    with subprocess.Popen(command, env=ENVIRON, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 143)
+    assert saved_state(Path("run"))["envs"]["global_step"] == 32
+
+
+def test_an_error_in_the_env_saves_the_last_whole_state(script, monkeypatch):
+    flags = small(script, env_id="Hopper-v5", total_timesteps=512, eval_every=0, checkpoint_every=0)
+    step, calls = script.Env.step, iter(range(301))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(script.Env, "step", lambda env, action: (next(calls), step(env, action))[1])
+        script.train(script.Args(run_dir="run", **flags))
+    assert saved_state(Path("run"))["envs"]["global_step"] == (288 if script is ppo else 300)
+    assert_same_run(script.train(script.Args(resume="run")), script.train(script.Args(**flags)))
+
+
+def test_the_checkpoint_comes_before_an_evaluation_that_kills_the_process(script):
+    flags = interruptible(script) | {"eval_every": 0, "checkpoint_every": 0}
+    assert python(script.__file__, *words(flags), "--run-dir", "run", TOY_SIGNAL="530,SIGKILL").returncode == -9
+    assert saved_state(Path("run"))["envs"]["global_step"] == 512
+    assert_same_run(script.train(script.Args(resume="run")), script.train(script.Args(**flags)))
+
+
+def test_a_signal_during_a_long_evaluation_saves_and_stops():
+    flags = interruptible(ppo, run_dir="run") | {"eval_episodes": 10**6, "checkpoint_every": 0}
+    assert python(ppo.__file__, *words(flags), TOY_SIGNAL="300,SIGTERM").returncode == 143
+    assert saved_state(Path("run"))["envs"]["global_step"] == 160
+    folder = ppo.train(ppo.Args(resume="run", eval_episodes=2))
+    assert_same_run(folder, ppo.train(ppo.Args(**interruptible(ppo))))
+
+
+def test_a_mistyped_extension_keeps_the_finished_run(script):
+    folder = script.train(script.Args(**interruptible(script)))
+    before, policy = summary(folder), (folder / "policy.pt").read_bytes()
+    result = python(script.__file__, "--resume", folder, "--total-timesteps", "48e9", TOY_SIGNAL="99,SIGINT")
+    kept, step = folder / "finished-at-512", saved_state(folder)["envs"]["global_step"]
+    assert result.returncode == 130 and summary(kept) == before and (kept / "policy.pt").read_bytes() == policy
+    with pytest.raises(script.UserError, match="finished-at-512"):
+        script.train(script.Args(resume=folder, total_timesteps=512))
+    assert summary(script.train(script.Args(resume=folder, total_timesteps=step)))["eval_return"] > 0
+    assert summary(script.train(script.Args(resume=kept, total_timesteps=640)))["global_step"] == 640
+
+
+def test_one_command_line_starts_continues_and_leaves_a_finished_run(script):
+    flags = interruptible(script, run_dir="run", resume="run")
+    assert python(script.__file__, *words(flags), TOY_SIGNAL="99,SIGTERM").returncode == 143
+    before = contents(script.train(script.Args(**flags)))
+    assert contents(script.train(script.Args(**flags))) == before
+    assert_same_run(Path("run"), script.train(script.Args(**interruptible(script))))
+
+
+@pytest.mark.parametrize("resave", [
+    lambda text: text.replace("\n", "\r\n"), lambda text: "\ufeff" + text.rstrip(),
+    lambda text: text.replace(",", ";").replace(".", ","), lambda text: text + "13",
+], ids=["crlf", "bom", "semicolons", "half a row"])  # fmt: skip
+def test_a_table_of_episodes_that_was_saved_again_keeps_every_row(resave):
+    folder = train(ppo, anneal_lr=False)
+    (folder / "episodes.csv").write_bytes(resave((folder / "episodes.csv").read_text()).encode())
+    ppo.train(ppo.Args(resume=folder, total_timesteps=256))
+    assert episodes(folder) == episodes(train(ppo, anneal_lr=False, total_timesteps=256))
+
+
+@pytest.mark.parametrize("typed", [{}, {"xml_file": "./robot.xml"}, {"xml_file": "../robot.xml"}], ids=str)
+def test_a_relative_model_file_is_found_from_another_folder(monkeypatch, capsys, typed):
+    shutil.copy(ROOT / "examples/drone.xml", "robot.xml")
+    folder = train(ppo, env_id="examples.drone:Drone-v0", env_kwargs={"xml_file": "./robot.xml"}).resolve()
+    monkeypatch.chdir("runs")
+    Path("robot.xml").write_text("another file of the same name")
+    ppo.train(ppo.Args(resume=folder, total_timesteps=256, env_kwargs=typed))
+    assert summary(folder)["global_step"] == 256 and capsys.readouterr().err == ""
+
+
+def test_plain_data_comes_back_as_it_was(tmp_path):
+    plain = {"single": np.float32(0.1), "counts": [np.int64(3), (True, None)], "table": {1: {"a": 2.5}}}
+    state = types.SimpleNamespace(array=np.arange(3)[::-1], learned=torch.ones(2, requires_grad=True), **plain)
+    live = types.SimpleNamespace(array=None, learned=(learned := torch.zeros(2, requires_grad=True)), table={})
+    ppo.write_run_file(tmp_path / "state.pt", {"state": ppo.pack_fields(state)})
+    ppo.restore_fields(live, ppo.read_run_file(tmp_path / "state.pt")["state"])
+    assert repr({name: getattr(live, name) for name in plain}) == repr(plain)
+    assert live.array.tolist() == [2, 1, 0] and live.learned is learned and learned.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("value", [{np.int64(1)}, {"a": deque()}, [torch.nn.Linear(1, 1)], ppo.Rollout(*range(6)), 1j])
+def test_a_field_that_cannot_come_back_is_refused_before_there_is_a_folder(monkeypatch, value):
+    monkeypatch.setattr(
+        ppo.TrainState, "__setattr__", lambda state, name, x: vars(state).update({name: x, "mine": value})
+    )
+    with pytest.raises(ppo.UserError, match="TrainState.mine cannot be saved"):
+        train(ppo)
+    assert not Path("runs").exists()
+
+
+def test_a_disk_without_locks_is_named(monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.raises(ppo.UserError, match=r"lock run \(No locks available\)"):
+        train(ppo, run_dir="run")

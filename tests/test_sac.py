@@ -20,7 +20,7 @@ def fresh(steps=20, **flags):
     args = sac.Args(**small(sac, **flags))
     torch.manual_seed(0)
     np.random.seed(0)
-    state = sac.TrainState.create(args, sac.Envs(args), capacity=100)
+    state = sac.TrainState.create(args, sac.Envs(args))
     for _ in range(steps):
         sac.collect(state, args)
     return state, args
@@ -128,16 +128,16 @@ def test_the_actors_step_leaves_the_critics_alone():
 def test_targets_move_by_tau_on_their_turn():
     state, args = fresh(tau=0.25, target_network_frequency=2)
     before = weights(state.targets)
-    sac.update(state, args, 0)
+    sac.update(state, args, 0, sac.gradient_step)
     assert same(before, weights(state.targets))
-    sac.update(state, args, 0)
+    sac.update(state, args, 0, sac.gradient_step)
     for old, critic, new in zip(before, weights(state.critics), weights(state.targets), strict=True):
         assert torch.allclose(new, 0.75 * old + 0.25 * critic, atol=1e-7) and not torch.equal(old, new)
 
 
 def test_gradients_are_clipped_for_the_critics_too():
     state, args = fresh(max_grad_norm=1e-3, policy_frequency=1)
-    sac.update(state, args, 0)
+    sac.update(state, args, 0, sac.gradient_step)
     for module in state.critics, state.agent:
         assert torch.nn.utils.get_total_norm([p.grad for p in module.parameters()]) == pytest.approx(1e-3, rel=1e-2)
 
@@ -150,7 +150,11 @@ def test_log_std_starts_where_the_flag_says(log_std):
 
 @given(seeds, st.integers(3, 300), st.floats(0, 1), st.floats(0, 1))
 def test_prioritized_frequencies_and_weights(seed, capacity, exponent, progress):
-    rng, buffer, expected = np.random.default_rng(seed), sac.PrioritizedBuffer(capacity, SPACES, exponent, 0.4), {}
+    rng, buffer, expected = (
+        np.random.default_rng(seed),
+        sac.PrioritizedBuffer(capacity, SPACES, sac.Args(priority_exponent=exponent)),
+        {},
+    )
     np.random.seed(seed)
     highest = 1.0
     for first in range(0, rng.integers(3, 3 * capacity), 3):  # Often wraps around.
@@ -169,7 +173,7 @@ def test_prioritized_frequencies_and_weights(seed, capacity, exponent, progress)
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: sac.ReplayBuffer(10, SPACES), lambda: sac.PrioritizedBuffer(10, SPACES, 1, 1)]
+    "make", [lambda: sac.ReplayBuffer(10, SPACES, sac.Args()), lambda: sac.PrioritizedBuffer(10, SPACES, sac.Args())]
 )
 def test_a_buffer_samples_just_what_it_holds(make):
     def held():
@@ -187,13 +191,13 @@ def test_a_buffer_samples_just_what_it_holds(make):
 
 @given(seeds, st.integers(1, 4), st.integers(4, 30), st.integers(1, 6))
 def test_n_step_transitions_match_a_walk_along_each_envs_own_history(seed, envs, capacity, n_step):
-    rng, buffer, args = np.random.default_rng(seed), sac.ReplayBuffer(capacity, SPACES), sac.Args()
+    rng, buffer, args = np.random.default_rng(seed), sac.ReplayBuffer(capacity, SPACES, sac.Args()), sac.Args()
     args.num_envs, args.n_step, args.gamma, steps = envs, n_step, 0.5, rng.integers(1, 25)  # Often wraps around.
     names, rewards = torch.arange(steps * envs).view(steps, envs, 1).float(), torch.tensor(rng.random((steps, envs)))
     terminated, truncated = torch.tensor(rng.random((2, steps, envs)) < 0.15)
     for t in range(steps):
         buffer.add(sac.Transitions(names[t], -names[t], names[t] + 0.5, rewards[t], terminated[t]), truncated[t])
-    restored = sac.ReplayBuffer(capacity, SPACES)
+    restored = sac.ReplayBuffer(capacity, SPACES, sac.Args())
     restored.load_state_dict(buffer.state_dict())
     batch, discounts = restored.read(buffer.slots(np.arange(buffer.size)), args, "cpu")
     for (obs, action, next_obs, total, final), discount in zip(zip(*batch, strict=True), discounts, strict=True):
@@ -240,7 +244,7 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value)
 
 def test_warm_up_and_policy_actions_are_stored_in_the_same_units(created):
     actions = stored(train(sac, num_envs=1, env_kwargs={"low": [0, -5], "high": [10, 1], "keep": True}))[:, 1:3]
-    np.testing.assert_allclose(created[0].actions, actions.numpy() * [5, 3] + [5, -2], atol=1e-5)
+    np.testing.assert_allclose(created[2].actions, actions.numpy() * [5, 3] + [5, -2], atol=1e-5)
     assert actions[:32].min() < -0.8 and actions[:32].max() > 0.8
 
 
@@ -294,3 +298,25 @@ def test_an_alpha_that_would_be_ignored_warns(capsys, flags, warns):
 def test_pendulum_is_learned():
     flags = {"total_timesteps": 14_000, "learning_starts": 1000, "cuda": False}
     assert summary(sac.train(sac.Args(env_id="Pendulum-v1", **flags)))["eval_return"] > -300
+
+
+def test_a_fixed_alpha_is_in_the_tasks_own_rewards():
+    state, args = fresh(env_id="Pendulum-v1", autotune=False, alpha=0.2)
+    one_reward = state.agent.scale_reward(torch.ones(1)).item()
+    assert one_reward < 0.1 and sac.temperature(state, args).item() == pytest.approx(0.2 * one_reward)
+    sac.update(state, args, 0, sac.gradient_step)
+    assert sac.loss_curves(state, args)["losses/alpha"].item() == pytest.approx(0.2)
+    args.raw_alpha = False
+    assert sac.temperature(state, args).item() == pytest.approx(0.2)
+
+
+def test_batch_norm_needs_no_thought(monkeypatch):
+    mlp = sac.mlp
+    monkeypatch.setattr(sac, "mlp", lambda *sizes: torch.nn.Sequential(torch.nn.BatchNorm1d(sizes[0]), mlp(*sizes)))
+    state, args = fresh(steps=40, env_id="Pendulum-v1", num_envs=1)  # A batch of one cannot be in training mode.
+    for _ in range(4):
+        sac.update(state, args, 0, sac.gradient_step)
+        sac.collect(state, args)
+    critic, target, actor = state.critics.q1[0], state.targets.q1[0], state.agent.actor[0]
+    assert (critic.num_batches_tracked, actor.num_batches_tracked) == (4, 2) and not target.training
+    assert torch.equal(target.running_mean, critic.running_mean) and critic.running_mean.any()

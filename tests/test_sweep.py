@@ -5,15 +5,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import ENVIRON, ROOT, contents, episodes, python, same, saved_state, small, summary, words
 from ray.cluster_utils import Cluster
 
 import ppo_continuous_action as ppo
-from onefile_rl import cli
+from onefile_rl import backends, cli
 from onefile_rl.errors import UserError
 from onefile_rl.grid import plan
+from onefile_rl.groups import find_runs, group_runs
 
 # Stands in for a fork: the sweep may rely on flags and folders alone.
 STUB = """
@@ -29,15 +31,17 @@ if "2" in sys.argv and pathlib.Path("broken").exists():
 """
 # PPO itself, but a run waits half way for as long as the file "hold" exists: a test need not be quick to catch it.
 HELD = f"""
-import pathlib, sys, time
+import os, pathlib, sys, time
 sys.path.insert(0, {str(ROOT)!r})
 import ppo_continuous_action as ppo
+print("WANDB_PROBE=" + os.environ.get("WANDB_PROBE", ""))
 tick = ppo.Run.tick
-def tick_and_wait(run, state):
-    tick(run, state)
-    while run.envs.global_step >= run.budget // 2 and pathlib.Path("hold").exists() and not run.stop_signal:
-        (run.dir / "held").touch()
+def tick_and_wait(run):
+    tick(run)
+    while run.envs.global_step >= run.args.budget // 2 and pathlib.Path("hold").exists() and not run.stop_signal:
+        (run.folder / "held").touch()
         time.sleep(0.02)
+    time.sleep(0.5 if run.stop_signal else 0)  # Saving may take a while.
 ppo.Run.tick = tick_and_wait
 ppo.main()
 """
@@ -50,7 +54,12 @@ def start(out, *flags):
     Path("held.py").write_text(HELD)
     command = [sys.executable, *SWEEP, "--script", "held.py", "--out", out, *flags, "--", *words(RUN)]
     return subprocess.Popen(
-        command, env=ENVIRON, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
+        command,
+        env=ENVIRON | {"WANDB_PROBE": "from the sweep"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        process_group=0,
     )
 
 
@@ -102,6 +111,7 @@ def test_the_grid_covers_every_combination_in_folders_of_its_own():
 @pytest.mark.parametrize(("typed", "message"), [
     ("--script nowhere.py", "not a file"), ("--vary gamma", "needs values"), ("-- --seed 3", "--seeds"),
     ("--vary gamma 1 -- --gamma 1", "twice"), ("--seeds x", "whole numbers"),
+    ("--vary hidden-sizes 64,64", "ambiguous"), ("--vary gamma 0,9 0,99", "ambiguous"), ("--gamma 1", "after --"),
 ])  # fmt: skip
 def test_mistakes_get_a_message(typed, message):
     with pytest.raises(UserError, match=message):
@@ -171,9 +181,57 @@ def test_a_sweep_on_ray_survives_the_loss_of_a_node(straight, cluster, tmp_path)
     assert saved_state(folder)["envs"]["global_step"] >= episodes(folder)[-1][0]
     assert not processes_naming(tmp_path / "out") and not processes_naming(folder.resolve())
 
+    sweep = start_and_hold(1, "killed", "--ray-address", cluster.address)
+    sweep.kill()  # Ray then ends its worker, and the run must still get to save.
+    (folder,) = Path("killed").glob("Hopper*")
+    log, deadline = Path("killed/logs", folder.name, "output.log"), time.monotonic() + 60
+    while "Saved at step" not in log.read_text() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert "Saved at step" in log.read_text() and "WANDB_PROBE=from the sweep" in log.read_text()
+
 
 def test_an_address_with_no_cluster_is_refused():
     with socket.socket() as reserved:  # Bound by us, and not listening.
         reserved.bind(("127.0.0.1", 0))
         sweep = start("out", "--ray-address", f"127.0.0.1:{reserved.getsockname()[1]}")
         assert "no Ray cluster" in sweep.communicate()[0] and sweep.returncode == 1
+
+
+def test_commas_within_lists_make_layers():
+    jobs = plan(Path(ppo.__file__), Path("out"), ["A-v0"], ["1"], [["hidden-sizes", "64,64", "256,256"]], [])
+    assert [job.flags[4:] for job in jobs] == [["--hidden-sizes", "64", "64"], ["--hidden-sizes", "256", "256"]]
+
+
+def test_runs_of_other_code_are_never_taken_for_each_other():
+    def sweep(source, *seeds):
+        Path("fork.py").write_text(source)
+        flags = ["--script", "fork.py", "--out", "out", "--env-ids", "Pendulum-v1", "--seeds", *seeds]
+        return python("-m", "onefile_rl", "sweep", *flags, "--", *words(RUN | {"total_timesteps": 64})).stdout
+
+    source = Path(ppo.__file__).read_text()
+    assert "1 of 1 runs finished" in sweep(source, 1)
+    assert "1 finished, 0 to run" in sweep(source.replace("\nALGORITHM", "\n# A remark.\n\nALGORITHM"), 1)
+    assert "0 finished, 2 to run" in sweep(source.replace("gain=0.01", "gain=0.02"), 1, 2)
+    groups, notes = group_runs(find_runs([Path("out")])[0])
+    assert sorted(len(group.finished) for group in groups) == [1, 2] and not notes
+
+
+def test_the_sweep_brings_the_package_and_keeps_standard_input_free():
+    probe = "import onefile_rl, os; print(onefile_rl.__file__, os.read(0, 1), os.environ['CUDA_VISIBLE_DEVICES'])"
+    Path("fork.py").write_text(f"{probe}\n{STUB}\nimport time; time.sleep(1)")
+    launch = f"import sys; sys.path.append({str(ROOT)!r}); from onefile_rl.cli import main; main()"
+    flags = ["--script", "fork.py", "--out", "out", "--seeds", 1, 3, "--jobs", 2, "--", "--cuda"]
+    assert python("-c", launch, "sweep", *flags, PYTHONPATH="", CUDA_VISIBLE_DEVICES="4,7").returncode == 0
+    logs = [path.read_text().split() for path in Path("out/logs").glob("*/output.log")]
+    assert all(".zip" in log[0] and log[1] == "b''" for log in logs) and {log[2] for log in logs} == {"4", "7"}
+
+
+def test_a_containers_cpu_quota_sets_the_number_of_runs(monkeypatch):
+    monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda *_: 1)
+    assert backends.Place().slots() == 1
+
+
+def test_another_version_of_ray_gets_a_message(monkeypatch):
+    monkeypatch.setattr("ray.init", mock.Mock(side_effect=RuntimeError("Version mismatch: 1.0")))
+    with pytest.raises(UserError, match="same versions .* Version mismatch"):
+        backends.connect_to_ray("auto")

@@ -1,17 +1,23 @@
 """What both scripts must do while they train."""
 
+import contextlib
 import json
+import re
+import shlex
 import shutil
+import subprocess
+import sys
+import time
+import urllib.request
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import ROOT, curves, episodes, python, same, saved_state, small, summary, train, words
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ppo_continuous_action as ppo
+import sac_continuous_action as sac
 
 TAGS = {
     "ppo": "value_loss policy_loss entropy old_approx_kl approx_kl clipfrac explained_variance",
@@ -19,7 +25,7 @@ TAGS = {
 }
 
 
-def test_the_two_plumbing_blocks_are_equal():
+def test_the_two_runtimes_are_equal():
     first, second = ((ROOT / f"{name}_continuous_action.py").read_text().split("# ======== 6.")[1] for name in TAGS)
     assert first == second and "class Run" in first
 
@@ -66,7 +72,7 @@ def test_every_episode_is_logged_once_with_its_raw_return(script):
     assert [(step, length) for step, _, length in episodes(folder)] == [(800, 200)] * 4
 
 
-def test_cadences_fire_on_crossing(script):
+def test_intervals_fire_on_crossing(script):
     steps = {"num_steps": 2} if script is ppo else {}
     folder = train(script, num_envs=3, eval_every=100, total_timesteps=324, **steps)
     assert [step for step, _ in curves(folder)["eval/episodic_return"]] == [102, 204 if steps else 201, 300, 324]
@@ -75,8 +81,9 @@ def test_cadences_fire_on_crossing(script):
 def test_no_stream_is_shared_between_envs_seeds_or_evaluation(script, created):
     for seed in 1, 2:
         train(script, num_envs=4, seed=seed, env_kwargs={"keep": True})
-    draws = [draw for env in created for draw in env.draws]
-    assert len(created) == 12 and len(set(draws)) == len(draws)
+    used = [env for index, env in enumerate(created) if index % 8 >= 2]  # Each run first tries two copies.
+    draws = [draw for env in used for draw in env.draws]
+    assert len(created) == 16 and len(set(draws)) == len(draws)
 
 
 @pytest.mark.parametrize("env_id", ["Hopper-v5", "toy_envs:Noisy-v0"])
@@ -87,8 +94,7 @@ def test_only_the_seed_changes_the_result(script, env_id):
     expected = result()
     assert same(expected, result(eval_every=50, eval_episodes=3, checkpoint_every=70))
     assert not same(expected["agent"], result(seed=2)["agent"])
-    if env_id == "Hopper-v5":
-        assert same(expected, result(num_workers=3))
+    assert same(expected, result(num_workers=3))
 
 
 def test_dict_observations_float64_and_matrix_actions(script):
@@ -108,22 +114,6 @@ def test_history_holds_observations_and_the_actions_between_them(script):
     assert envs.obs.tolist() == [[10, 0, 10, 0, 10]]
 
 
-@given(st.integers(0, 10**6), st.lists(st.integers(1, 9), min_size=1, max_size=8))
-def test_running_moments_equal_those_of_all_rows(seed, sizes):
-    rows, normalize = np.random.default_rng(seed).normal(1000, 2, (sum(sizes), 3)), ppo.ObsNormalizer(3, True)
-    for part in torch.tensor(rows).split(sizes):
-        normalize.update(part)
-    np.testing.assert_allclose(normalize.mean, rows.mean(0))
-    np.testing.assert_allclose(normalize.var, rows.var(0), atol=1e-7)
-
-
-def test_rewards_are_divided_by_the_spread_of_the_discounted_sum():
-    scale = ppo.RewardScaler(num_envs=1, gamma=0.5, enabled=True)
-    for ended in [False, True], [False, False], [False, False]:
-        scale.update(torch.ones(2, 1), torch.tensor(ended)[:, None])
-    assert scale(torch.tensor([2.0])).item() == pytest.approx(2 / np.std([1, 1.5, 1, 1.5, 1.75, 1.875]))
-
-
 def test_folders_are_unique_and_safe(script, monkeypatch):
     monkeypatch.setattr(script.time, "time", lambda: 1700000000.0)
     folders = {train(script, env_id="toy_envs:toys/Counter-v0", exp_name="../a b") for _ in range(2)}
@@ -131,17 +121,107 @@ def test_folders_are_unique_and_safe(script, monkeypatch):
     assert json.loads((folders.pop() / "config.json").read_text())["args"]["env_id"] == "toy_envs:toys/Counter-v0"
 
 
-def test_evaluation_of_an_endless_task_stops_at_the_cap(script, capsys):
-    assert summary(train(script, env_id="toy_envs:Endless-v0", eval_episodes=1))["eval_return"] == 10_000
-    assert "cap of 10000" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("env_id", ["examples.drone:Drone-v0", "examples.delayed:DelayedPendulum-v0", "Hopper-v4"])
 def test_examples_and_older_ids_train_without_warnings(script, env_id, recwarn):
     assert summary(train(script, env_id=env_id))["eval_return"] > 0 and not recwarn.list
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_training_matches_eager():
-    eager, compiled = (saved_state(train(ppo, objective="adaptive-kl", compile=on))["agent"] for on in (False, True))
-    torch.testing.assert_close(compiled, eager, atol=1e-4, rtol=1e-4)
+def test_a_lone_copy_resumes_and_evaluates_and_names_the_package_for_the_rest(script, tmp_path):
+    def lone(*flags):
+        return python(shutil.copy(script.__file__, tmp_path), *flags, PYTHONPATH="")
+
+    assert lone(*words(small(script, env_id="Pendulum-v1", run_dir="run"))).returncode == 0
+    assert lone("--resume", "run", "--total-timesteps", 256).returncode == 0
+    assert f"{summary(Path('run'))['eval_return']:.2f}" in lone("--evaluate", "run").stdout
+    result = lone("--capture-video" if script is ppo else "--track")
+    assert result.returncode == 1 and "pip install ." in result.stderr and not Path("runs").exists()
+
+
+def test_a_real_tensorboard_serves_every_episode():
+    folder = train(sac, num_envs=8, total_timesteps=48)  # All eight end on the same step, twice.
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", folder, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(match[0] for line in server.stderr if (match := re.search(r"http://127.0.0.1:\d+", line)))
+            direct, points = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
+            for _ in range(100):
+                with contextlib.suppress(urllib.error.HTTPError):
+                    points = json.load(
+                        direct.open(f"{address}/data/plugin/scalars/scalars?run=.&tag=charts/episodic_return")
+                    )
+                if len(points) == 16:
+                    break
+                time.sleep(0.1)
+        finally:
+            server.terminate()
+    assert [step for _, step, _ in points] == [*range(17, 25), *range(41, 49)]
+
+
+def test_reward_terms_and_successes_have_curves(script):
+    folder = train(script, env_id="toy_envs:Terms-v0", num_envs=1, log_info=("speed",), total_timesteps=48)
+    values = {tag: [value for _, value in points] for tag, points in curves(folder).items()}
+    assert values["info/reward_time"] == values["info/speed"] == [6] * 16 and "info/reward_name" not in values
+    assert values["charts/success_rate"][:4] == pytest.approx([1, 1 / 2, 2 / 3, 1 / 2])
+    assert summary(folder)["success_rate"] == 1
+
+
+def test_a_long_run_of_tiny_episodes_thins_its_curves_but_not_its_table():
+    args = ppo.Args(num_envs=2)
+    with contextlib.ExitStack() as cleanup:
+        logger = ppo.Logger(Path(), args, ppo.Progress(), 0, cleanup)
+        for step in range(2, 2001, 2):
+            result = {"return": 1.0, "length": 1, "success": None, "unstable": False, "info": {}}
+            logger.log_episode(result | {"step": step, "env": 0})
+    assert len(episodes(Path())) == 1000 and len(curves(Path())["charts/episodic_return"]) == 100
+
+
+def test_a_cut_episode_is_not_reported_as_a_whole_one(script, capsys):
+    task = {"env_id": "toy_envs:Endless-v0", "env_kwargs": {"terminate_at": 500}, "eval_episodes": 1}
+    folder = train(script, **task, eval_max_steps=300)
+    assert (summary(folder)["eval_return"], summary(folder)["eval_partial_return"]) == (None, 300)
+    assert "--eval-max-steps" in capsys.readouterr().err and "eval/episodic_return" not in curves(folder)
+    assert summary(train(script, **task))["eval_return"] == 500
+
+
+def test_evaluation_lasts_as_long_as_training_episodes_do():
+    task = {"env_id": "toy_envs:Endless-v0", "env_kwargs": {"terminate_at": 10_100}, "eval_episodes": 1}
+    assert summary(train(ppo, **task, num_envs=1, num_steps=10_200))["eval_return"] == 10_100
+
+
+def test_a_task_of_one_copy_trains_and_is_evaluated_afterwards(script, capsys):
+    folder = train(script, env_id="hard_envs:OnePort-v0", num_envs=1, eval_episodes=0)
+    assert summary(folder)["eval_return"] is None and summary(folder)["train_return"] < 0
+    script.evaluate_saved(folder, script.Args(evaluate=folder))
+    assert "over 10 episodes" in capsys.readouterr().out
+
+
+def test_one_fixed_action_among_others_trains(script):
+    assert summary(train(script, env_kwargs={"low": [0, -1], "high": [0, 1]}))["eval_return"] == 3
+
+
+def test_wrappers_and_evaluation_arguments_stay_with_the_run(script, capsys):
+    wrappers = ("toy_envs:pay_double", "toy_envs:Doubled")
+    folder = train(script, wrappers=wrappers, eval_env_kwargs={"terminate_at": 2})
+    script.train(script.Args(resume=folder, total_timesteps=256))
+    assert {row[1] for row in episodes(folder)} == {6} and summary(folder)["eval_return"] == 4
+    assert script.load_policy(folder).normalize.mean.item() == pytest.approx(2, abs=0.05)
+    for typed, score in ({}, "4.00"), ({"terminate_at": 1}, "2.00"):
+        capsys.readouterr()
+        script.evaluate_saved(folder, script.Args(evaluate=folder, env_kwargs=typed))
+        assert f"eval_return {score}" in capsys.readouterr().out
+
+
+def test_the_recorded_command_repeats_the_run(script):
+    flags = {"env_id": "toy_envs:Aim-v0", "env_kwargs": {"low": -2}, "anneal_lr": False, "exp_name": "a b"}
+    folder = train(script, **flags, run_dir="first")
+    command = shlex.split(json.loads((folder / "config.json").read_text())["command"])
+    assert same(saved_state(script.train(script.parse_args(command[2:]))), saved_state(folder))
+
+
+def test_the_jump_of_an_unstable_simulation_is_not_learned_from(capsys):
+    folder = train(sac, env_id="hard_envs:Exploding-v0", num_envs=1, obs_clip=10)
+    rows = saved_state(folder)["buffer"]["rows"]["__array__"]
+    time_before, time_after, terminated = rows[:, 0], rows[:, 2], rows[:, 4]
+    count = summary(folder)["unstable_episodes"]
+    assert (time_after >= time_before).all() and (time_after == time_before).sum() == count == 128 // 5
+    assert not terminated.any() and f"unstable in {count} training episodes" in capsys.readouterr().err

@@ -1,7 +1,10 @@
 """Loading, scoring, filming and tracking."""
 
 import ctypes.util
+import os
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -48,6 +51,9 @@ def test_evaluating_with_one_more_argument_keeps_the_saved_ones(capsys):
     trained = scored(ppo, capsys, folder)
     assert scored(ppo, capsys, folder, "--env-kwargs", '{"max_episode_steps": 200}') == trained
     assert scored(ppo, capsys, folder, "--env-kwargs", '{"g": 9}') != trained
+    for typed in "{}", '{"offset": 1}':  # Another task gets them too.
+        other = ["--env-id", "toy_envs:toys/Counter-v0", "--env-kwargs", typed]
+        assert "eval_return 2.00" in scored(ppo, capsys, train(ppo, env_kwargs={"terminate_at": 2}), *other)
 
 
 def test_success_rate_and_sampling(script, capsys):
@@ -90,9 +96,29 @@ def test_tracking_offline_writes_the_curves_inside_the_folder(tmp_path):
 def test_the_camera_follows_the_robot():
     code = """if True:
         import ppo_continuous_action as ppo
-        with ppo.camera(ppo.Args()) as env:
+        from onefile_rl.video import camera
+        with camera(ppo, ppo.Args()) as env:
             task = env.env.unwrapped
             task.set_state(task.data.qpos + ([20] + [0] * 8), task.data.qvel)
             frame = env.env.render().astype(int)
         print((frame[..., 0] - frame[..., 2] > 40).sum())"""
     assert int(python("-c", code, MUJOCO_GL="osmesa").stdout) > 200  # The cheetah is orange, and the floor grey.
+
+
+def test_tracking_ends_cleanly_on_ctrl_c():
+    task = {"env_id": "toy_envs:Interrupter-v0", "env_kwargs": {"task": "Pendulum-v1", "limit": 9}}
+    result = python(ppo.__file__, *words(small(ppo, track=True, **task)), TOY_SIGNAL="50,SIGINT")
+    assert result.returncode == 130 and "Traceback" not in result.stderr
+
+
+def test_tracking_sends_no_point_twice_after_a_crash(monkeypatch):
+    wandb = mock.Mock(Error=RuntimeError, __spec__=True)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(ppo, "adapt_kl_coef", mock.Mock(side_effect=[1.0, 1.0, MemoryError]))
+        train(ppo, track=True, objective="adaptive-kl", run_dir="run")
+    ppo.train(ppo.Args(resume="run"))
+    points = [call.args[0] for call in wandb.init().log.call_args_list]
+    assert [point["global_step"] for point in points if "losses/kl" in point] == [32, 64, 96, 128]
+    assert [call.kwargs["exit_code"] for call in wandb.init().finish.call_args_list] == [1, 0]

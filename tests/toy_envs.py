@@ -97,11 +97,33 @@ class Interrupter(gym.Wrapper):
         return super().step(action)
 
 
-def broken():
+class Doubled(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
+
+    def observation(self, obs):
+        return 2 * obs
+
+
+class Terms(Counter):
+    """Reports the terms of its reward, and succeeds in every other episode."""
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        info = {"reward_time": np.float32(self.t), "speed": 2, "reward_name": "text", "success": len(self.draws) % 2}
+        return *result, info
+
+
+def pay_double(env):
+    return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+
+def broken(*_):
     raise KeyError("a bug in the user's constructor")
 
 
-for kind in Counter, Aim, Nested, Pictures, Noisy:
+for kind in Counter, Aim, Nested, Pictures, Noisy, Terms:
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=3)
 gym.register("toys/Counter-v0", Counter, max_episode_steps=3)
 gym.register("Endless-v0", Counter)

@@ -1,0 +1,130 @@
+"""Forks are the test of the design."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, contents, curves, episodes, python, same, saved_state, small, summary, train, words
+
+import ppo_continuous_action as ppo
+import sac_continuous_action as sac
+from onefile_rl import cli
+from onefile_rl.scripts import import_script
+
+SOURCE = Path(ppo.__file__).read_text()
+
+
+def patched(name):
+    base = (sac if name == "crossq" else ppo).__file__
+    subprocess.run(["patch", "--fuzz=0", "-o", f"{name}.py", base, ROOT / f"examples/forks/{name}.patch"], check=True)
+    assert Path(f"{name}.py").read_text().split("# ======== 6.")[1] == SOURCE.split("# ======== 6.")[1]
+    return import_script(Path(f"{name}.py"))
+
+
+def edited(*changes, name="fork.py"):
+    source = SOURCE
+    for old, new in changes:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    Path(name).write_text(source)
+    return import_script(Path(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [("discrete", "CartPole-v1"), ("trpo", "Hopper-v5"), ("crossq", "Hopper-v5")]
+)
+def test_a_shipped_fork_resumes_exactly_evaluates_and_exports(name, task, capsys):
+    fork, flags = patched(name), {"env_id": task, "anneal_lr": False, "obs_history": 2}
+    whole, resumed = train(fork, **flags, total_timesteps=256), train(fork, **flags)
+    fork.train(fork.Args(resume=resumed, total_timesteps=256))
+    assert same(saved_state(whole), saved_state(resumed)) and episodes(whole) == episodes(resumed)
+    fork.evaluate_saved(resumed, fork.Args(evaluate=resumed))
+    assert f"eval_return {summary(whole)['eval_return']:.2f}" in capsys.readouterr().out.splitlines()[-1]
+    assert cli.run(["export", str(resumed)]) == 0 and (resumed / "policy.onnx").exists()
+
+
+def test_the_discrete_fork_solves_cartpole():
+    fork = patched("discrete")
+    assert summary(fork.train(fork.Args(total_timesteps=60_000)))["eval_return"] >= 475
+
+
+def test_trpo_solves_a_linear_system_and_fills_its_trust_region():
+    fork, matrix = patched("trpo"), torch.tensor([[4.0, 1], [1, 3]])
+    solution = fork.conjugate_gradients(lambda vector: matrix @ vector, torch.tensor([1.0, 2]), 2)
+    assert solution.tolist() == pytest.approx([1 / 11, 7 / 11])
+    folder = train(fork, env_id="Pendulum-v1", num_steps=128, total_timesteps=1024, max_kl=0.02)
+    assert 0.01 < max(kl for _, kl in curves(folder)["losses/kl"]) <= 0.02
+
+
+def test_the_fork_in_the_docs_applies_and_trains():
+    hunks = re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs/fork-a-script.md").read_text())
+    sides = [
+        ["".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-"] for hunk in hunks
+    ]
+    flags = {"learning_rate": 0.5, "bound_coef": 1e-6, "objective": "none"}  # Nothing holds the means back.
+    folder = train(edited(*sides), env_id="Pendulum-v1", **flags)
+    assert max(value for _, value in curves(folder)["losses/bound_loss"]) > 0
+
+
+WRAPPER = ("    # Add wrappers of", "    env = gym.wrappers.TransformReward(env, lambda r: 2 * r)  #")
+OTHER_LOSS = ("args.vf_coef * value_loss", "2 * args.vf_coef * value_loss")
+
+
+@pytest.mark.parametrize(("change", "name"), [(WRAPPER, "fork.py"), (OTHER_LOSS, "ppo_continuous_action.py")])
+def test_the_stock_script_says_that_other_code_made_a_run(change, name, capsys):
+    before = contents(folder := train(edited(change, name=name)))
+    ppo.evaluate_saved(folder, ppo.Args(evaluate=folder))
+    assert "other code made this run" in capsys.readouterr().err
+    with pytest.raises(ppo.UserError, match="other code made .* --allow-other-code"):
+        ppo.train(ppo.Args(resume=folder, total_timesteps=256))
+    assert contents(folder) == before
+    assert summary(ppo.train(ppo.Args(resume=folder, total_timesteps=256, allow_other_code=True)))["global_step"] == 256
+
+
+def test_a_fix_to_ones_own_fork_resumes_and_both_versions_are_kept():
+    folder = train(edited(WRAPPER))
+    fixed = edited(WRAPPER, OTHER_LOSS)
+    fixed.train(fixed.Args(resume=folder, total_timesteps=256))
+    assert [OTHER_LOSS[1] in (folder / name).read_text() for name in ("fork.py", "fork.from-step-128.py")] == [
+        False,
+        True,
+    ]
+    unwrapped = edited(OTHER_LOSS)
+    with pytest.raises(unwrapped.UserError, match="other code"):
+        unwrapped.train(unwrapped.Args(resume=folder, total_timesteps=512))
+
+
+def test_a_copy_with_other_comments_is_the_same_code(capsys):
+    folder = train(edited(("\nALGORITHM", "\n# Mine.\n\nALGORITHM")))
+    ppo.train(ppo.Args(resume=folder, total_timesteps=256))
+    assert capsys.readouterr().err == "" and len(list(folder.glob("*.py"))) == 1
+
+
+def test_a_forks_alias_is_used_even_at_the_default_value():
+    alias = 'num_minibatches: Annotated[Count, tyro.conf.arg(aliases=["-m"])] = 4'
+    fork = edited(("num_minibatches: Count = 4", alias))
+    assert fork.parse_args(["-m", "7"]).num_minibatches == 7
+    assert fork.parse_args(["-m", "4", "--preset", "reference"]).num_minibatches == 4
+
+
+def test_a_bug_in_a_forks_wrapper_keeps_its_traceback():
+    with pytest.raises(TypeError, match="max_episode_steps"):
+        train(edited((WRAPPER[0], "    env = gym.wrappers.TimeLimit(env)  #")))
+
+
+def test_a_forks_own_nan_and_state_do_no_harm():
+    fork = edited(
+        ("    rewarded: bool = False", "    mine: list[Any] = field(default_factory=list)\n    rewarded: bool = False"),
+        ("                run.tick()", "                run.log({'charts/mine': math.nan})\n"
+         "                state.mine.append(np.float32(envs.global_step))\n                run.tick()"),
+    )  # fmt: skip
+    folder = fork.train(fork.Args(resume=train(fork), total_timesteps=192))
+    assert fork.unpack(saved_state(folder)["mine"]) == [32, 64, 96, 128, 160, 192]
+
+
+def test_workers_step_a_forks_own_envs():
+    edited(WRAPPER)
+    assert python("fork.py", *words(small(ppo, num_workers=2, run_dir="run"))).returncode == 0
+    assert {row[1] for row in episodes(Path("run"))} == {6}
