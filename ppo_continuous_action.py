@@ -244,15 +244,16 @@ class Features(gym.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
+        Features.went_unstable = False
         obs = flat(self.task_space, obs)
         no_action = np.zeros(gym.spaces.flatdim(self.action_space))
         self.seen = np.concatenate([obs, no_action] * (self.history - 1) + [obs])  # The past is padded.
         return self.seen, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        Features.went_unstable = False
         obs, reward, terminated, truncated, info = self.env.step(action.astype(self.action_dtype))
         if Features.went_unstable:  # MuJoCo has reset itself, so truncate at the last good observation.
+            Features.went_unstable = False
             return self.seen, 0.0, False, True, {"went_unstable": True}
         newest = flat(self.task_space, obs)
         if self.history == 1:
@@ -388,17 +389,20 @@ class ObsNormalizer(RunningMoments):
         if is_first:
             self.forget(median)
         distances = (rows - median).abs()
-        # The usual distance is the 99th percentile of those that are not 0, so that a rare cue sets its own scale.
-        off_median = distances > self.ROUNDING * median.abs()
-        usual = distances.where(off_median, math.nan).nanquantile(0.99, dim=0, interpolation="lower")
-        smaller_usual = torch.fmin(usual, self.last_usual)  # A burst of glitches passes for usual in its own window.
+        moves = (distances > self.ROUNDING * median.abs()).sum(0)  # Rows where a feature is off its median.
+        # The usual distance is the 99th percentile among those, so that a rare cue sets its own scale.
+        last_rank = (moves - 1).clamp(min=0)
+        to_skip = last_rank - (0.99 * last_rank.double()).long()
+        largest = distances.topk(int(to_skip.max()) + 1, dim=0).values  # Far cheaper than sorting them all.
+        usual = torch.where(moves > 0, largest.gather(0, to_skip[None])[0], self.last_usual)
+        smaller_usual = torch.minimum(usual, self.last_usual)  # A burst of glitches passes for usual in its own window.
         limit = 10 * torch.maximum(smaller_usual, self.var.abs().sqrt())
         self.add(rows.clamp(median - limit, median + limit))
         self.scale.copy_(1 / self.spread())
         if is_full:
             self.window = []
-            self.last_usual.copy_(torch.where(usual.isnan(), self.last_usual, usual))
-            always_moves = off_median.float().mean(0) > 0.9
+            self.last_usual.copy_(usual)
+            always_moves = moves > 0.9 * len(rows)
             outliers = (always_moves & (distances > 10 * limit)).nonzero().tolist()
             if outliers:
                 row, feature = outliers[0]
@@ -861,6 +865,7 @@ REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so t
 CSV_HEADER = "global_step,return,length,seconds\n"
 SCRIPT = Path(__file__).resolve()
 SOURCE = SCRIPT.read_bytes()  # Read now, since the file may be edited while it runs.
+NUMBERS = (float, int, np.number, np.bool_)
 WARNINGS_GIVEN: Counter[str] = Counter()
 
 
@@ -1218,7 +1223,7 @@ class Env:
         self.length += 1
         self.total_reward += reward
         for key, value in self.info.items():
-            if (str(key).startswith("reward") or key in self.log_info) and isinstance(value, (float, int, np.generic)):
+            if (key in self.log_info or str(key).startswith("reward")) and isinstance(value, NUMBERS):
                 self.info_sums[key] += float(value)
         return self.obs, reward, terminated, truncated
 

@@ -222,15 +222,16 @@ class Features(gym.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
+        Features.went_unstable = False
         obs = flat(self.task_space, obs)
         no_action = np.zeros(gym.spaces.flatdim(self.action_space))
         self.seen = np.concatenate([obs, no_action] * (self.history - 1) + [obs])  # The past is padded.
         return self.seen, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        Features.went_unstable = False
         obs, reward, terminated, truncated, info = self.env.step(action.astype(self.action_dtype))
         if Features.went_unstable:  # MuJoCo has reset itself, so truncate at the last good observation.
+            Features.went_unstable = False
             return self.seen, 0.0, False, True, {"went_unstable": True}
         newest = flat(self.task_space, obs)
         if self.history == 1:
@@ -366,17 +367,20 @@ class ObsNormalizer(RunningMoments):
         if is_first:
             self.forget(median)
         distances = (rows - median).abs()
-        # The usual distance is the 99th percentile of those that are not 0, so that a rare cue sets its own scale.
-        off_median = distances > self.ROUNDING * median.abs()
-        usual = distances.where(off_median, math.nan).nanquantile(0.99, dim=0, interpolation="lower")
-        smaller_usual = torch.fmin(usual, self.last_usual)  # A burst of glitches passes for usual in its own window.
+        moves = (distances > self.ROUNDING * median.abs()).sum(0)  # Rows where a feature is off its median.
+        # The usual distance is the 99th percentile among those, so that a rare cue sets its own scale.
+        last_rank = (moves - 1).clamp(min=0)
+        to_skip = last_rank - (0.99 * last_rank.double()).long()
+        largest = distances.topk(int(to_skip.max()) + 1, dim=0).values  # Far cheaper than sorting them all.
+        usual = torch.where(moves > 0, largest.gather(0, to_skip[None])[0], self.last_usual)
+        smaller_usual = torch.minimum(usual, self.last_usual)  # A burst of glitches passes for usual in its own window.
         limit = 10 * torch.maximum(smaller_usual, self.var.abs().sqrt())
         self.add(rows.clamp(median - limit, median + limit))
         self.scale.copy_(1 / self.spread())
         if is_full:
             self.window = []
-            self.last_usual.copy_(torch.where(usual.isnan(), self.last_usual, usual))
-            always_moves = off_median.float().mean(0) > 0.9
+            self.last_usual.copy_(usual)
+            always_moves = moves > 0.9 * len(rows)
             outliers = (always_moves & (distances > 10 * limit)).nonzero().tolist()
             if outliers:
                 row, feature = outliers[0]
@@ -530,6 +534,11 @@ class Critics(nn.Module):
         self.q2 = mlp(spaces.obs_dim + spaces.action_dim, *args.hidden_sizes, 1)
         self.emphasis = args.action_emphasis  # Keeps a few action inputs from drowning among many observations.
 
+    def list_tensors(self) -> None:
+        """Once, on the final device: walking the layers for every move of the targets would cost more than the move."""
+        self.weights = list(self.parameters())
+        self.statistics = list(self.buffers())
+
     def forward(self, obs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         inputs = torch.cat([obs / self.emphasis, actions * self.emphasis], dim=-1)
         return self.q1(inputs).squeeze(-1), self.q2(inputs).squeeze(-1)
@@ -607,9 +616,10 @@ class ReplayBuffer:
     """
 
     def __init__(self, capacity: int, spaces: Spaces, args: Args) -> None:
-        self.widths = [spaces.obs_dim, spaces.action_dim, spaces.obs_dim, 1, 1]
-        require_memory(capacity * sum(self.widths), f"a buffer of {capacity} transitions", "lower --buffer-size")
-        self.rows = np.empty((capacity, sum(self.widths)), np.float32)
+        widths = [spaces.obs_dim, spaces.action_dim, spaces.obs_dim, 1, 1]
+        require_memory(capacity * sum(widths), f"a buffer of {capacity} transitions", "lower --buffer-size")
+        self.rows = np.empty((capacity, sum(widths)), np.float32)
+        self.columns = np.split(self.rows, np.cumsum(widths[:-1]), axis=1)  # Views, one for each field.
         self.ended = np.ones(capacity, bool)  # Whether a row is the last of its episode.
         self.origin = np.zeros(spaces.obs_dim)
         self.uses_origin = args.norm_obs and not args.obs_clip  # The other ways of scaling work in float32.
@@ -647,7 +657,7 @@ class ReplayBuffer:
 
     def read(self, slots: np.ndarray, args: Args, device: torch.device) -> tuple[Transitions, Tensor]:
         """Transitions n steps long, or shorter where the episode or the data ends. -> those, and each one's γⁿ [B]"""
-        obs, actions, next_obs, rewards, terminated = np.split(self.rows, np.cumsum(self.widths[:-1]), axis=1)
+        obs, actions, next_obs, rewards, terminated = self.columns
         last = slots  # The latest step that each sum has reached.
         sums = rewards[slots, 0]
         discounts = np.full(len(slots), args.gamma, np.float32)
@@ -789,11 +799,11 @@ def update_actor(state: TrainState, obs: Tensor, weights: Tensor, args: Args) ->
 
 
 @torch.no_grad()
-def move_targets(targets: nn.Module, critics: nn.Module, tau: float) -> None:
+def move_targets(targets: Critics, critics: Critics, tau: float) -> None:
     """target += τ (critic - target). Buffers, such as batch norm's statistics, are averages already and are copied."""
-    for target, weight in zip(targets.parameters(), critics.parameters(), strict=True):
+    for target, weight in zip(targets.weights, critics.weights, strict=True):
         target.lerp_(weight, tau)
-    for target_buffer, buffer in zip(targets.buffers(), critics.buffers(), strict=True):
+    for target_buffer, buffer in zip(targets.statistics, critics.statistics, strict=True):
         target_buffer.copy_(buffer)
 
 
@@ -878,6 +888,7 @@ class TrainState:
             buffer = ReplayBuffer(capacity, envs.spaces, args)
         agent = Agent(args, envs.spaces).to(envs.device).eval()
         critics = Critics(args, envs.spaces).to(envs.device)
+        critics.list_tensors()
         targets = copy.deepcopy(critics).eval().requires_grad_(False)
         alpha = torch.tensor(args.alpha_init if args.autotune else args.alpha, device=envs.device)
         log_alpha = alpha.log().requires_grad_()
@@ -930,6 +941,7 @@ REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so t
 CSV_HEADER = "global_step,return,length,seconds\n"
 SCRIPT = Path(__file__).resolve()
 SOURCE = SCRIPT.read_bytes()  # Read now, since the file may be edited while it runs.
+NUMBERS = (float, int, np.number, np.bool_)
 WARNINGS_GIVEN: Counter[str] = Counter()
 
 
@@ -1287,7 +1299,7 @@ class Env:
         self.length += 1
         self.total_reward += reward
         for key, value in self.info.items():
-            if (str(key).startswith("reward") or key in self.log_info) and isinstance(value, (float, int, np.generic)):
+            if (key in self.log_info or str(key).startswith("reward")) and isinstance(value, NUMBERS):
                 self.info_sums[key] += float(value)
         return self.obs, reward, terminated, truncated
 

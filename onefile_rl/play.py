@@ -1,10 +1,13 @@
 """`onefile-rl play`: watching a policy live, or filming it."""
 
+import contextlib
 import itertools
 import math
 import os
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +63,8 @@ def watch(script: Any, policy: Any, args: Any, seconds: float) -> None:
             print(f"episode {episode + 1}: return {env.total_reward:.2f} in {env.length} steps", flush=True)
 
 
-def open_viewer(task: Any) -> Any:
+@contextlib.contextmanager
+def open_viewer(task: Any) -> Iterator[Any]:
     import glfw
     import mujoco
     import mujoco.viewer
@@ -70,10 +74,16 @@ def open_viewer(task: Any) -> Any:
         raise UserError("the viewer needs a task with MuJoCo's `model` and `data`: write a file with --video FILE.mp4")
     if not glfw.init():
         raise UserError(NO_DISPLAY)
+    other_threads = set(threading.enumerate())
     try:
         viewer = mujoco.viewer.launch_passive(model, data, show_left_ui=False, show_right_ui=False)
     except RuntimeError as error:
         raise UserError(f"cannot open the viewer ({error}): on macOS run `mjpython -m onefile_rl play`") from error
     if model.nbody > 1:
         viewer.cam.type, viewer.cam.trackbodyid = mujoco.mjtCamera.mjCAMERA_TRACKING, 1
-    return viewer
+    try:
+        yield viewer
+    finally:
+        viewer.close()
+        for thread in set(threading.enumerate()) - other_threads:
+            thread.join(30)  # A viewer that is still drawing when Python exits would crash it.
