@@ -1659,20 +1659,27 @@ class Progress:
     wandb_id: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
+def cut_episodes(path: Path, step: int) -> None:
+    """Keep the rows up to `step`. A spreadsheet may have saved them, with other separators and decimal commas."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace").replace("\t", ";") if path.exists() else ""
+    rows = csv.DictReader(text.lower().splitlines(), delimiter=";" if ";" in text else ",", skipinitialspace=True)
+    lines = [CSV_HEADER]
+    with explained(f"cannot read {path}: give it back its numbers, under {CSV_HEADER.strip()}"):
+        for row in rows:
+            cells = [(row[name] or "").replace(",", ".") for name in CSV_HEADER.strip().split(",")]
+            if cells[-1] and float(cells[0]) <= step:  # A kill may have left half a row.
+                lines.append(",".join(cells) + "\n")
+    with replacing(path) as file:
+        file.write("".join(lines).encode())
+
+
 class Logger:
     """episodes.csv and the curves. Whatever they hold from after `step` is dropped, being about to happen again."""
 
     def __init__(self, folder: Path, args: Args, progress: Progress, step: int, cleanup: contextlib.ExitStack) -> None:
         self.args, self.progress = args, progress
         path = folder / "episodes.csv"
-        old_text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
-        with replacing(path) as file:  # A spreadsheet may have saved it, with semicolons and decimal commas.
-            file.write(CSV_HEADER.encode())
-            for row in csv.reader(old_text.splitlines(), delimiter=";" if ";" in old_text else ","):
-                cells = [cell.strip().replace(",", ".") for cell in row[:4]]
-                with contextlib.suppress(ValueError):  # The header.
-                    if len(cells) == 4 and float(cells[0]) <= step:
-                        file.write(f"{','.join(cells)}\n".encode())
+        cut_episodes(path, step)
         self.csv = cleanup.enter_context(path.open("a", newline="\n"))
         while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(0.1)  # TensorBoard reads its files in the order of their names, which count whole seconds.

@@ -44,8 +44,8 @@ def read_episodes(folder: Path) -> np.ndarray:
     path = folder / "episodes.csv"
     try:
         finished, text = (folder / "summary.json").exists(), path.read_text(encoding="utf-8-sig")
-        if ";" in text:  # As a spreadsheet saves it where the decimal mark is a comma.
-            text = text.replace(",", ".").replace(";", ",")
+        if ";" in text or "\t" in text:  # As a spreadsheet may save it, with a comma as the decimal mark.
+            text = text.replace(",", ".").replace(";", ",").replace("\t", ",")
         lines = text.split("\n")
         header, *rows = lines if finished else lines[:-1]
         names = [name.strip().lower() for name in next(csv.reader([header]))]

@@ -295,7 +295,8 @@ def test_one_command_line_starts_continues_and_leaves_a_finished_run(script):
 @pytest.mark.parametrize("resave", [
     lambda text: text.replace("\n", "\r\n"), lambda text: "\ufeff" + text.rstrip(),
     lambda text: text.replace(",", ";").replace(".", ","), lambda text: text + "13",
-], ids=["crlf", "bom", "semicolons", "half a row"])  # fmt: skip
+    lambda text: text.replace(",", "\t"), lambda text: "".join(f"0,{line}" for line in text.splitlines(True)),
+], ids=["crlf", "bom", "semicolons", "half a row", "tabs", "an index column"])  # fmt: skip
 def test_a_table_of_episodes_that_was_saved_again_keeps_every_row(resave):
     folder = train(ppo, anneal_lr=False)
     (folder / "episodes.csv").write_bytes(resave((folder / "episodes.csv").read_text()).encode())

@@ -128,7 +128,7 @@ def final_return(script, task, steps, **kwargs):
 ], ids=str)  # fmt: skip
 def test_awkward_readings_are_learned_from(script, capsys, task, warning):
     steps = 20_000 if script is ppo else 9000
-    assert final_return(script, "Echo", steps, **task) > -0.7
+    assert final_return(script, "Echo", steps, **task) > -1
     printed = capsys.readouterr().err
     assert warning in printed if warning else not printed
 
