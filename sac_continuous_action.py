@@ -941,6 +941,11 @@ REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so t
 CSV_HEADER = "global_step,return,length,seconds\n"
 SCRIPT = Path(__file__).resolve()
 SOURCE = SCRIPT.read_bytes()  # Read now, since the file may be edited while it runs.
+EVAL_TAGS = {
+    "eval_return": "eval/episodic_return",
+    "eval_partial_return": "eval/partial_return",
+    "success_rate": "eval/success_rate",
+}
 NUMBERS = (float, int, np.number, np.bool_)
 WARNINGS_GIVEN: Counter[str] = Counter()
 
@@ -1245,9 +1250,7 @@ def try_task(env: gym.Env[Any, Any], args: Args) -> None:
         with explained(f"an observation of {args.env_id} does not fit its observation_space"):
             size = flat(env.observation_space, obs).size
         if size != declared:
-            raise UserError(
-                f"{args.env_id} observes {size} numbers but declares {declared}: mend its observation_space"
-            )
+            raise UserError(f"{args.env_id} observes {size} numbers but declares {declared}: mend observation_space")
 
 
 def why_only_one_copy(env: gym.Env[Any, Any], args: Args) -> str | None:
@@ -1772,6 +1775,8 @@ class Logger:
     def log_episode(self, episode: dict[str, Any]) -> None:
         args, progress, step = self.args, self.progress, episode["step"]
         self.csv.write(f"{step},{episode['return']},{episode['length']},{progress.seconds:.3f}\n")
+        if not progress.last_returns and (missing := set(args.log_info) - episode["info"].keys()):
+            warn(f"--log-info: the first episode's info had no number called {', '.join(sorted(missing))}")
         progress.last_returns = [*progress.last_returns[-99:], episode["return"]]
         progress.longest_episode = max(progress.longest_episode, episode["length"])
         if episode["unstable"]:
@@ -1908,12 +1913,7 @@ class Run:
             return
         policy, record = self.freeze_policy()
         scores = evaluate(policy, record, self.args, copies=32, each_step=self.stop_if_asked)
-        tags = {
-            "eval_return": "episodic_return",
-            "eval_partial_return": "partial_return",
-            "success_rate": "success_rate",
-        }
-        self.log({f"eval/{tag}": scores[name] for name, tag in tags.items() if name in scores})
+        self.log({tag: scores[name] for name, tag in EVAL_TAGS.items() if name in scores})
         self.logger.writer.flush()
         score = scores["eval_return" if "eval_return" in scores else "eval_partial_return"]
         if score > best:
@@ -2011,15 +2011,13 @@ def open_run(args: Args, state: TrainState, plan: str) -> Iterator[Run]:
         say(f"{ALGORITHM.upper()} on {args.env_id} ({state.envs.device}), {args.budget} steps: {plan}")
         say(f"folder: {folder}, resumed at step {step}" if args.resume else f"folder: {folder}")
         say(f"curves: tensorboard --logdir {shlex.quote(str(folder))}")
-        run.bar = cleanup.enter_context(
-            tqdm(total=args.budget, initial=step, unit="step", unit_scale=True, disable=None)
-        )
+        run.bar = tqdm(total=args.budget, initial=step, unit="step", unit_scale=True, disable=None)
+        cleanup.callback(run.bar.close)
         run.remember()
         try:
-            last = progress.evaluation["global_step"]  # The checkpoint's own evaluation may have been cut short.
-            progress.evaluation_due = (progress.evaluation_due and last < step) or (
-                step == args.budget and last != step
-            )
+            last = progress.evaluation["global_step"]  # A checkpoint is written before its evaluation.
+            was_cut_short = progress.evaluation_due and last < step
+            progress.evaluation_due = was_cut_short or (step == args.budget and last != step)
             run.evaluate_if_due()
             yield run
         except BaseException:
@@ -2028,7 +2026,17 @@ def open_run(args: Args, state: TrainState, plan: str) -> Iterator[Run]:
         run.finish()
 
 
+def disk_is_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def on_thread_error(failure: threading.ExceptHookArgs) -> None:
+    if not disk_is_full(failure.exc_value):  # TensorBoard's thread hands that on to the main one, which reports it.
+        threading.__excepthook__(failure)
+
+
 def main() -> None:
+    threading.excepthook = on_thread_error
     try:
         args = parse_args(sys.argv[1:])
         with tempfile.TemporaryDirectory(prefix="onefile-rl-") as cache:
@@ -2041,7 +2049,7 @@ def main() -> None:
         sys.unraisablehook = lambda _: None  # A half-built renderer would add a traceback as it is collected.
         sys.exit(f"error: {error}")
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not disk_is_full(error):
             raise
         sys.exit(f"error: {error.strerror}. The last checkpoint is good: free some space, then --resume")
     except KeyboardInterrupt:

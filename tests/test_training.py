@@ -157,12 +157,12 @@ def test_a_real_tensorboard_serves_every_episode():
     assert [step for _, step, _ in points] == [*range(17, 25), *range(41, 49)]
 
 
-def test_reward_terms_and_successes_have_curves(script):
-    folder = train(script, env_id="toy_envs:Terms-v0", num_envs=1, log_info=("speed",), total_timesteps=48)
+def test_reward_terms_and_successes_have_curves(script, capsys):
+    folder = train(script, env_id="toy_envs:Terms-v0", num_envs=1, log_info=("speed", "sped"), total_timesteps=48)
     values = {tag: [value for _, value in points] for tag, points in curves(folder).items()}
     assert values["info/reward_time"] == values["info/speed"] == [6] * 16 and "info/reward_name" not in values
     assert values["charts/success_rate"][:4] == pytest.approx([1, 1 / 2, 2 / 3, 1 / 2])
-    assert summary(folder)["success_rate"] == 1
+    assert summary(folder)["success_rate"] == 1 and "no number called sped\n" in capsys.readouterr().err
 
 
 def test_a_long_run_of_tiny_episodes_thins_its_curves_but_not_its_table():
