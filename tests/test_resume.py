@@ -229,7 +229,9 @@ def test_signal_handlers_are_put_back():
 
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1"])
-def test_other_signals_save_too(name):
+def test_other_signals_save_too(name, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     result = python(ppo.__file__, *words(interruptible(ppo, run_dir="run")), TOY_SIGNAL=f"50,{name}")
     assert result.returncode == 128 + getattr(signal, name) and saved_state(Path("run"))["envs"]["global_step"] == 64
 
