@@ -79,8 +79,10 @@ class Workers:
         self.processes: list[Any] = []
         self.envs: list[Any] = []
         indices = range(args.num_envs)
+        programs = {script, sys.modules["__main__"]}  # In a spawned process the second has another name.
         try:
-            cloudpickle.register_pickle_by_value(script)
+            for module in programs:
+                cloudpickle.register_pickle_by_value(module)
             tasks = registered_tasks()
             for share in self.shares[1:]:
                 command = [sys.executable, "-c", LAUNCHER, *sys.path]
@@ -100,7 +102,8 @@ class Workers:
             self.close()
             raise
         finally:
-            cloudpickle.unregister_pickle_by_value(script)
+            for module in programs:
+                cloudpickle.unregister_pickle_by_value(module)
 
     def call(self, method: str, arguments: Any) -> list[Any]:
         for process, share in zip(self.processes, self.shares[1:], strict=True):
@@ -161,7 +164,11 @@ def build_group(recipe: bytes, tasks: dict[str, bytes]) -> Any:
         if ":" in args.env_id:
             importlib.import_module(args.env_id.split(":")[0])
         for name in tasks.keys() - gym.registry.keys():
-            gym.registry[name] = pickle.loads(tasks[name])
+            try:
+                gym.registry[name] = pickle.loads(tasks[name])
+            except Exception:
+                if name == args.env_id:  # Another task's trouble is no reason to stop.
+                    raise
     random.seed(args.seed + indices[0])
     np.random.seed([args.seed, indices[0]])
     return kind(args, indices)
