@@ -16,7 +16,8 @@ learned is in those. Section 6, the runtime, can stay unread.
 
 Beyond the paper: observations, rewards and advantages are normalised, gradients are clipped, and a time limit
 bootstraps from the last observation. The default preset also steps many envs at once, compresses outliers where the
-textbook clips, recomputes the advantages as the critic improves, and uses wider networks with weight decay.
+textbook clips, recomputes the advantages as the critic improves, and uses wider networks with weight decay. It takes
+curvature-aware steps at a rate that the KL steers, begins with correlated noise, and fits γ and λ to the task.
 """
 
 from __future__ import annotations
@@ -86,8 +87,9 @@ class Args:
     clip_coef: NonNegative = 0.2  # Epsilon: how far the ratio may move from 1. Also the limit of --clip-vloss.
     kl_coef: NonNegative = 1.0  # Weight of the KL penalty; its first value under adaptive-kl.
     kl_target: Positive = 0.01  # The KL per update that adaptive-kl steers towards.
-    gamma: Fraction = 0.995  # Discount per step.
-    gae_lambda: Fraction = 0.9  # 0 trusts the critic (biased), 1 trusts the sampled returns (noisy).
+    gamma: Fraction = 0.993  # Discount per step.
+    extend_horizon: bool = True  # Use a gamma near 1 where rewards fade with time. Giving --gamma turns it off.
+    gae_lambda: Fraction | None = None  # 0 trusts the critic, 1 the sampled returns; left out, 0.95 or 0.8 by task.
     vf_coef: NonNegative = 0.5  # Weight of the value loss.
     ent_coef: NonNegative = 0.0  # Weight of the entropy bonus.
     norm_adv: bool = True  # Standardise the advantages in each minibatch.
@@ -98,12 +100,15 @@ class Args:
     num_envs: Size = 32  # Copies of the task, stepped together. If you set only --num-steps, 2048 / that.
     num_steps: Count | None = None  # Steps per env in a rollout; left out, 2048 / num-envs.
     stagger_envs: bool = True  # Cut early episodes short, so that the envs do not all reset together.
+    correlated_steps: Whole = 32_768  # For this many transitions, every other env explores with slowly changing noise.
     wait_for_reward: bool = True  # Make no update before the first reward that is not 0.
     num_minibatches: Count = 4  # Gradient steps per epoch.
-    update_epochs: Size = 5  # Passes over each rollout.
+    update_epochs: Size = 4  # Passes over each rollout.
     target_kl: Positive | None = None  # Skip the remaining epochs once one ends with an approximate KL above this.
     learning_rate: NonNegative = 1e-3  # Adam's step size.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
+    steer_kl: NonNegative = 0.1  # Steer the actor's learning rate towards this KL per update; 0 turns it off.
+    soap: bool = True  # Take Adam's steps in the eigenbasis of each weight matrix's gradients.
     weight_decay: NonNegative = 0.2  # Each step multiplies the weight matrices by 1 - this x the learning rate.
     max_grad_norm: NonNegative = 0.5  # Scale gradients down to this norm; 0 turns it off.
 
@@ -113,7 +118,7 @@ class Args:
     init_gain: Positive = 0.5  # The scale of the hidden layers' orthogonal weights at the start.
     critic_layer_norm: bool = True  # Normalise the critic's own hidden layers before their activation.
     shared_trunk: bool = False  # Policy and value share their hidden layers.
-    log_std_init: Annotated[float, -20, 20] = -0.9  # The policy's log standard deviation at the start.
+    log_std_init: Annotated[float, -20, 20] = -0.8  # The policy's log standard deviation at the start.
 
     # Scaling
     obs_history: Size = 1  # Observe this many last observations, and the actions between them.
@@ -162,6 +167,8 @@ class Args:
         chosen_steps = None if isinstance(self.num_steps, Derived) else self.num_steps
         envs_are_chosen = "num_envs" in given_flags(self) and not isinstance(self.num_envs, Derived)
         settle_flags(self)
+        if "gamma" in given_flags(self) and "extend_horizon" not in given_flags(self):
+            self.extend_horizon = False
         # Whichever of the two was left out keeps the rollout at 2048 transitions. The reference keeps its one env.
         if not envs_are_chosen and self.preset == "fast":
             self.num_envs = Derived(math.ceil(2048 / chosen_steps) if chosen_steps else 32)
@@ -190,15 +197,19 @@ class Derived(int):
 
 REFERENCE = {  # --preset reference
     "gamma": 0.99,
+    "extend_horizon": False,
     "gae_lambda": 0.95,
     "clip_vloss": True,
     "recompute_adv": False,
     "num_envs": 1,
     "stagger_envs": False,
+    "correlated_steps": 0,
     "wait_for_reward": False,
     "num_minibatches": 32,
     "update_epochs": 10,
     "learning_rate": 3e-4,
+    "steer_kl": 0.0,
+    "soap": False,
     "weight_decay": 0.0,
     "hidden_sizes": (64, 64),
     "activation": "tanh",
@@ -480,6 +491,47 @@ def warn_of_outlier(what: str, value: float, step: int) -> None:
     warn(f"{what} was {value:g} near step {step}, far beyond its usual size, so it counts for little", kind=what)
 
 
+class Horizon:
+    """Looks far ahead where a short view would mislead: there, a policy takes a quick gain and then stalls.
+
+    Such a habit is hard to lose, so a long task begins with γ = 1 - 0.1 / time limit, on trial. It keeps that if in 20
+    of its first 32 episodes the first tenth pays more per step than the rest, and if no episode ever terminates.
+    """
+
+    def __init__(self, args: Args, time_limit: int | None) -> None:
+        self.limit = time_limit or 0
+        self.is_long = args.extend_horizon and self.limit >= 10 and 1 - 1 / self.limit > args.gamma
+        self.sums = np.zeros((args.num_envs, 2))  # Of each env's rewards: in the first tenth, and in the rest.
+        self.faded: list[bool] = []  # For each episode of the trial.
+
+    def update(self, lengths: np.ndarray, rewards: Tensor, terminated: Tensor) -> None:
+        """One step of every env. `lengths` are those of the episodes before the step. All [N]."""
+        if self.is_long and terminated.any():  # Centred rewards would change what an ending is worth.
+            self.is_long = False
+        if not self.is_long or len(self.faded) >= 32:
+            return
+        tenth = self.limit // 10
+        self.sums[lengths == 0] = 0
+        self.sums[np.arange(len(lengths)), (lengths >= tenth).astype(int)] += rewards.numpy(force=True)
+        for early, late in self.sums[lengths == self.limit - 1]:
+            self.faded.append(bool(early / tenth > late / (self.limit - tenth)))
+        self.is_long = self.faded[:32].count(False) <= 12
+
+    def inherit(self, state: dict[str, Any]) -> None:
+        """For --init-from: a trained policy no longer shows the signs, so the verdict of its own run stands."""
+        self.is_long = self.is_long and state["is_long"]
+        self.faded = list(state["faded"])
+
+    def gamma(self, args: Args) -> float:
+        return 1 - 0.1 / self.limit if self.is_long else args.gamma
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
 class ActionScaler(nn.Module):
     """Flat actions [B, A] -> the task's shape and bounds. With `scale`, [-1, 1] spans each bounded dimension."""
 
@@ -547,9 +599,9 @@ class Agent(nn.Module):
         features = self.trunk(obs)
         return self.actor(features), self.critic(features).squeeze(-1)
 
-    def sample(self, obs: Tensor) -> Tensor:
+    def sample(self, obs: Tensor, noise: Tensor | None = None) -> Tensor:
         mean = self.mean(obs)
-        return mean + self.log_std.exp() * torch.randn_like(mean)
+        return mean + self.log_std.exp() * (torch.randn_like(mean) if noise is None else noise)
 
     def forward(self, raw_obs: Tensor, sampled: bool = False) -> Tensor:
         """The policy as it is deployed: raw observations in, actions in the task's units out."""
@@ -575,6 +627,22 @@ def gaussian_kl(old_mean: Tensor, old_log_std: Tensor, mean: Tensor, log_std: Te
     """KL(old ‖ new) = Σ [log σ/σ₀ + (σ₀² + (μ₀ - μ)²) / 2σ² - ½].  [B, A], [A], [B, A], [A] -> [B]"""
     variance_ratio = (torch.exp(2 * old_log_std) + (old_mean - mean).square()) * torch.exp(-2 * log_std)
     return (log_std - old_log_std + 0.5 * (variance_ratio - 1)).sum(-1)
+
+
+def next_noise(noise: Tensor, correlated: bool) -> Tensor:
+    """ξ ← ρ ξ + √(1 - ρ²) N(0, 1), with ρ = 0.9 in every other env if `correlated`, and else 0.  [N, A] -> [N, A]
+
+    Each draw is still N(0, 1). But pushes that last add up to a journey, where independent ones cancel.
+    """
+    fresh = torch.randn_like(noise)
+    if correlated:
+        fresh[::2] = 0.9 * noise[::2] + math.sqrt(1 - 0.9**2) * fresh[::2]
+    return fresh
+
+
+def choose_lambda(action_dim: int) -> float:
+    """Lower with more actions, since each later step in an advantage brings in the noise of them all."""
+    return 0.95 if action_dim <= 6 else 0.8
 
 
 def compute_gae(
@@ -624,6 +692,59 @@ def adapt_kl_coef(kl_coef: float, kl: float, kl_target: float) -> float:
     if kl > kl_target * 1.5:
         return kl_coef * 2
     return kl_coef
+
+
+def steer_boost(boost: float, kl: float, wanted_kl: float) -> float:
+    """The actor's rate over --learning-rate. As KL ∝ rate², the fourth root goes half of the way to the wanted KL."""
+    change = (wanted_kl / max(kl, 1e-12)) ** 0.25
+    change = min(max(change, 0.6), 1.2)
+    return min(max(boost * change, 0.001), 3)
+
+
+class Soap:
+    """Adam in a basis where the entries of a matrix's gradient G are uncorrelated (Vyas et al., 2024).
+
+    The bases L and R are the eigenvectors of the running means of G Gᵀ and Gᵀ G. Adam is shown Lᵀ G R, and its step Δ
+    is turned back as L Δ Rᵀ. Vectors, and matrices so large that this would cost too much, get Adam's own step.
+    """
+
+    def __init__(self, adam: torch.optim.Optimizer, enabled: bool) -> None:
+        self.adam = adam
+        weights = [weight for group in adam.param_groups for weight in group["params"]]
+        self.weights = [weight for weight in weights if enabled and weight.dim() == 2 and max(weight.shape) <= 512]
+        self.moments = [[weight.new_zeros(size, size) for size in weight.shape] for weight in self.weights]
+        self.bases = [[torch.eye(size).to(weight) for size in weight.shape] for weight in self.weights]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        rotated = []
+        for weight, (rows, columns), (left, right) in zip(self.weights, self.moments, self.bases, strict=True):
+            if weight.grad is not None:
+                rows.addmm_(weight.grad, weight.grad.T, beta=0.99, alpha=0.01)  # 0.99 rows + 0.01 G Gᵀ
+                columns.addmm_(weight.grad.T, weight.grad, beta=0.99, alpha=0.01)
+                weight.grad.copy_(left.T @ weight.grad @ right)
+                rotated.append((weight, weight.clone(), left, right))
+        self.adam.step()
+        for weight, before, left, right in rotated:
+            weight.copy_(before + left @ (weight - before) @ right.T)
+
+    def renew_bases(self) -> None:
+        """And carry Adam's two averages over into them."""
+        for weight, moments, (left, right) in zip(self.weights, self.moments, self.bases, strict=True):
+            if averages := self.adam.state.get(weight):
+                new_left, new_right = (torch.linalg.eigh(moment.double()).eigenvectors.float() for moment in moments)
+                left_turn, right_turn = new_left.T @ left, right.T @ new_right
+                averages["exp_avg"].copy_(left_turn @ averages["exp_avg"] @ right_turn)
+                averages["exp_avg_sq"].copy_(left_turn.square() @ averages["exp_avg_sq"] @ right_turn.square())
+                left.copy_(new_left)
+                right.copy_(new_right)
+
+    def state_dict(self) -> dict[int, Tensor]:
+        return dict(enumerate(itertools.chain(*self.moments, *self.bases)))
+
+    def load_state_dict(self, state: dict[int, Tensor]) -> None:
+        for index, tensor in self.state_dict().items():
+            tensor.copy_(state[index])
 
 
 class Rollout(NamedTuple):
@@ -677,7 +798,7 @@ def collect(state: TrainState, args: Args) -> Rollout:
     """Only the actor runs at each step: values and log-probabilities are cheaper in one batch afterwards."""
     agent, envs = state.agent, state.envs
     length = args.batch_size // args.num_envs
-    steps = []
+    steps, lengths, noise = [], [], state.noise
     pending_obs = []  # With few envs, the normaliser gets 32 observations at a time, which is cheaper.
     with torch.inference_mode():  # Less overhead per call than no_grad.
         for t in range(length):
@@ -687,12 +808,17 @@ def collect(state: TrainState, args: Args) -> Rollout:
                 agent.normalize.update(torch.cat(pending_obs), envs.global_step)
                 pending_obs.clear()
             obs = agent.normalize(envs.obs)
-            actions = agent.sample(obs)  # Stored as drawn, so the ratio starts at 1. Only the env's copy is clipped.
+            noise = next_noise(noise, correlated=envs.global_step < args.correlated_steps and not args.init_from)
+            actions = agent.sample(obs, noise)  # Stored as drawn, so the ratio starts at 1. The env's copy is clipped.
+            lengths.append(np.array(envs.lengths))
             next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))
             if args.stagger_envs and min(envs.episodes) <= 1:  # Only episodes 0 and 1 are ever cut.
                 truncated = truncated | stagger(state, terminated | truncated)
             steps.append((obs, actions, next_obs, rewards, terminated, truncated))
     obs, actions, next_obs, rewards, terminated, truncated = map(torch.stack, zip(*steps, strict=True))
+    state.noise = noise
+    for t in range(length):
+        state.horizon.update(lengths[t], rewards[t], terminated[t])
     agent.scale_reward.update(rewards, terminated | truncated, envs.global_step)
     rewards = agent.scale_reward(rewards)
     next_obs = agent.normalize(next_obs)
@@ -700,16 +826,21 @@ def collect(state: TrainState, args: Args) -> Rollout:
 
 
 @torch.no_grad()
-def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+def estimate_advantages(state: TrainState, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """Advantages and value targets under the present critic, flattened to [T × N]."""
+    agent, gamma = state.agent, state.horizon.gamma(args)
+    gae_lambda = choose_lambda(state.envs.spaces.action_dim) if args.gae_lambda is None else args.gae_lambda
     values = agent.value(rollout.obs.flatten(0, 1)).view_as(rollout.rewards)
     # V(sₜ₊₁) is already in the next row, except at a time limit and in the last row.
     next_values = values.roll(-1, dims=0)
     needs_own_value = rollout.truncated.clone()
     needs_own_value[-1] = True
     next_values[needs_own_value] = agent.value(rollout.next_obs[needs_own_value])
+    rewards = rollout.rewards
+    if state.horizon.is_long:  # Keeps V small. Where nothing terminates, a constant changes no choice.
+        rewards = rewards - rewards.mean()
     advantages, targets = compute_gae(
-        rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
+        rewards, values, next_values, rollout.terminated, rollout.truncated, gamma, gae_lambda
     )
     return advantages.flatten(), targets.flatten()
 
@@ -742,17 +873,17 @@ def gradient_step(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One step down the loss of one minibatch.  -> log ratios [B], the parts worth logging"""
     loss, log_ratio, parts = total_loss(state.agent, batch, old_log_std, kl_coef, args)
-    (group,) = state.optimizer.param_groups
     state.optimizer.zero_grad()
     loss.backward()
     if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(group["params"], args.max_grad_norm, foreach=True)
-    state.optimizer.step()
+        nn.utils.clip_grad_norm_(state.agent.parameters(), args.max_grad_norm, foreach=True)
+    state.soap.step()  # With --no-soap, this is the optimiser's own step.
     if args.weight_decay:  # Kept out of the gradient, so that Adam does not rescale it.
         with torch.no_grad():
-            for weight in group["params"]:
-                if weight.dim() == 2 and weight.grad is not None:  # Not biases or log_std, nor what is frozen.
-                    weight.mul_(1 - args.weight_decay * group["lr"])
+            for group in state.optimizer.param_groups:
+                for weight in group["params"]:
+                    if weight.dim() == 2 and weight.grad is not None:  # Not biases or log_std, nor what is frozen.
+                        weight.mul_(1 - args.weight_decay * group["lr"])
     return log_ratio, {name: part.detach() for name, part in parts.items()}
 
 
@@ -770,7 +901,7 @@ def update(state: TrainState, rollout: Rollout, args: Args, take_step: Callable[
     log_ratios = []
     for epoch in range(args.update_epochs):
         if epoch == 0 or args.recompute_adv:
-            advantages, targets = estimate_advantages(agent, rollout, args)
+            advantages, targets = estimate_advantages(state, rollout, args)
         batch = Batch(obs, actions, old_means, old_log_probs, old_values, advantages, targets)
         agent.train()  # Dropout or batch norm, if you add any, is in training mode here and nowhere else.
         for minibatch in batch.shuffle_and_split(args.num_minibatches):
@@ -784,6 +915,7 @@ def update(state: TrainState, rollout: Rollout, args: Args, take_step: Callable[
     with torch.no_grad():
         kl = gaussian_kl(old_means, old_log_std, agent.mean(obs), agent.log_std).mean()
     require_not_diverged(state.envs.global_step, {"the value loss": parts["value_loss"], "the KL": kl})
+    state.soap.renew_bases()
     if args.objective == "adaptive-kl":
         state.kl_coef = adapt_kl_coef(state.kl_coef, kl.item(), args.kl_target)
     return parts | {  # The parts and the two approximations are those of the last minibatch.
@@ -809,9 +941,13 @@ class TrainState:
 
     envs: Envs  # Has the present `obs` [N, ...], `step(actions)`, and `global_step`, the transitions so far.
     agent: Agent
-    optimizer: torch.optim.Optimizer
+    optimizer: torch.optim.Optimizer  # Its second group of parameters is the actor's.
+    soap: Soap
+    horizon: Horizon
+    noise: Tensor  # The latest of each env's exploration.
     kl_coef: float
     episode_length: int  # For staggering; 0 while it is unknown.
+    boost: float = 1.0  # The actor's steered learning rate, over --learning-rate.
     rewarded: bool = False  # Whether any reward so far was not 0.
 
     @classmethod
@@ -822,8 +958,15 @@ class TrainState:
         per_transition = 8 * envs.spaces.obs_dim + sum(sizes)  # Copies of the observation, and the activations.
         require_memory(args.batch_size * per_transition, "a rollout", "lower --num-steps or --num-envs")
         agent = Agent(args, envs.spaces).to(envs.device).eval()
-        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        return cls(envs, agent, optimizer, args.kl_coef, episode_length=envs.time_limit or 0)
+        actor_weights = [*agent.trunk.parameters(), *agent.actor.parameters()]
+        other_weights = [weight for weight in agent.parameters() if weight not in set(actor_weights)]
+        betas = (0.9, 0.99 if args.soap else 0.999)  # Under SOAP, Adam must forget as fast as the bases change.
+        optimizer = torch.optim.Adam(other_weights, lr=args.learning_rate, betas=betas, eps=1e-5, fused=True)
+        optimizer.add_param_group({"params": actor_weights})
+        soap = Soap(optimizer, enabled=args.soap)
+        horizon = Horizon(args, envs.time_limit)
+        noise = torch.zeros(args.num_envs, envs.spaces.action_dim, device=envs.device)
+        return cls(envs, agent, optimizer, soap, horizon, noise, args.kl_coef, episode_length=envs.time_limit or 0)
 
 
 def train(args: Args) -> Path:
@@ -841,17 +984,20 @@ def train(args: Args) -> Path:
         )
         with open_run(args, state, plan) as run:
             while envs.global_step < args.budget:
-                learning_rate = args.learning_rate
-                if args.anneal_lr:
-                    learning_rate *= 1 - envs.global_step / args.budget
+                remaining = 1 - envs.global_step / args.budget if args.anneal_lr else 1
+                learning_rate = args.learning_rate * remaining
+                actor_rate = args.learning_rate * state.boost if args.steer_kl else learning_rate
                 state.optimizer.param_groups[0]["lr"] = learning_rate
+                state.optimizer.param_groups[1]["lr"] = actor_rate
                 rollout = collect(state, args)
-                run.log({"charts/learning_rate": learning_rate})
+                run.log({"charts/learning_rate": learning_rate, "charts/actor_learning_rate": actor_rate})
+                run.log({"charts/gamma": state.horizon.gamma(args)})
                 # Before any reward, advantages are the critic's noise, which normalising turns into full-size steps.
                 state.rewarded = state.rewarded or bool(rollout.rewards.any())
                 if state.rewarded or not args.wait_for_reward:
                     losses = update(state, rollout, args, take_step)
                     run.log({f"losses/{name}": value for name, value in losses.items()})
+                    state.boost = steer_boost(state.boost, losses["kl"].item(), args.steer_kl * remaining)
                 run.tick()  # Saves and evaluates when they are due, and stops here after Ctrl-C.
     if not state.rewarded:
         warn("every reward was 0, so there was nothing to learn from: add a shaping term")
@@ -860,7 +1006,7 @@ def train(args: Args) -> Path:
 
 # ======== 6. The runtime: it knows no algorithm, and is the same text in the PPO and SAC scripts ========
 
-FORMAT_VERSION = 2  # Of a run's folder.
+FORMAT_VERSION = 3  # Of a run's folder.
 REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so that memory stays bounded.
 CSV_HEADER = "global_step,return,length,seconds\n"
 SCRIPT = Path(__file__).resolve()

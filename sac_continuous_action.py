@@ -16,7 +16,8 @@ what is learned is in those. Section 6, the runtime, can stay unread.
 
 Beyond the paper: the actor is updated less often than the critics, and entropy is measured on actions in [-1, 1],
 whatever the task's units. The default preset makes fewer, cheaper updates, sums several rewards in each target,
-normalises observations and rewards, and anneals the learning rates.
+normalises observations, rewards and the critics' layers, and anneals the learning rates and the entropy. It holds its
+warm-up actions, and lengthens the horizon where the policy proves short-sighted.
 """
 
 from __future__ import annotations
@@ -83,6 +84,7 @@ class Args:
 
     # Target and temperature
     gamma: Fraction = 0.99  # Discount per step.
+    extend_horizon: bool = True  # Raise gamma if the policy proves short-sighted. Giving --gamma turns it off.
     n_step: Annotated[int, 1, 100] = 2  # Rewards summed in a critic's target before it bootstraps.
     tau: Annotated[float, 1e-30, 1] = 0.04  # How far the target critics move towards the critics at a time.
     target_network_frequency: Count = 1  # Critic updates between moves of the targets.
@@ -92,6 +94,7 @@ class Args:
     alpha_init: Positive = 0.01  # The temperature's first value under --autotune, in scaled rewards.
     target_entropy: Real | None = None  # The entropy to steer to; left out, entropy-per-dim x the action dimension.
     entropy_per_dim: Real = -0.5  # The target entropy for each dimension of the action.
+    entropy_drop: NonNegative = 1.0  # With --anneal-lr, entropy-per-dim falls by this over the budget.
 
     # Update
     num_envs: Size = 8  # Copies of the task, stepped together.
@@ -99,6 +102,7 @@ class Args:
     policy_frequency: Size = 2  # Critic updates between the actor's turns.
     actor_catch_up: bool = False  # In its turn the actor makes policy-frequency updates, not one.
     learning_starts: Whole = 5000  # Transitions of uniformly random actions before the first update.
+    warm_up_hold: Size = 20  # Each of those actions lasts this many steps, on average.
     batch_size: Annotated[int, 1, 10**6] = 256  # Transitions per update.
     policy_lr: NonNegative = 1e-3  # Adam's step size for the actor.
     q_lr: NonNegative = 1e-3  # Adam's step size for the critics and the temperature.
@@ -114,6 +118,7 @@ class Args:
 
     # Network
     hidden_sizes: tuple[Size, ...] = (128, 128)  # Widths of the hidden layers.
+    critic_layer_norm: bool = True  # Normalise the critics' hidden layers before their activation.
     action_emphasis: Positive = 2.5  # The critics multiply actions by this, and divide observations by it.
     log_std_init: Annotated[float, -4.99, 1.99] = -1.5  # The policy's log standard deviation at the start, roughly.
 
@@ -161,6 +166,8 @@ class Args:
 
     def __post_init__(self) -> None:
         settle_flags(self)
+        if "gamma" in given_flags(self) and "extend_horizon" not in given_flags(self):
+            self.extend_horizon = False
         if self.buffer_size < self.num_envs:
             raise UserError(f"--buffer-size must hold one step of every env: raise it to {self.num_envs} or more")
 
@@ -171,16 +178,20 @@ class Args:
 
 
 REFERENCE = {  # --preset reference
+    "extend_horizon": False,
     "n_step": 1,
     "tau": 0.005,
     "alpha_init": 1.0,
     "entropy_per_dim": -1.0,
+    "entropy_drop": 0.0,
     "num_envs": 1,
     "updates_per_step": 1.0,
     "actor_catch_up": True,
+    "warm_up_hold": 1,
     "policy_lr": 3e-4,
     "anneal_lr": False,
     "hidden_sizes": (256, 256),
+    "critic_layer_norm": False,
     "action_emphasis": 1.0,
     "norm_obs": False,
     "obs_clip": 10.0,
@@ -461,6 +472,48 @@ def warn_of_outlier(what: str, value: float, step: int) -> None:
     warn(f"{what} was {value:g} near step {step}, far beyond its usual size, so it counts for little", kind=what)
 
 
+class Horizon:
+    """Looks ahead to the time limit once a run proves short-sighted, in a task that only the time limit ends.
+
+    A short-sighted policy takes a quick gain and then stalls. The sign of that is 16 episodes in a row whose first
+    tenth paid more per step than their rest. Then γ becomes 1 - 1 / time limit.
+    """
+
+    def __init__(self, args: Args, time_limit: int | None) -> None:
+        self.gamma = self.first_gamma = args.gamma
+        self.limit = time_limit or 0
+        self.watching = args.extend_horizon and self.limit >= 10 and 1 - 1 / self.limit > args.gamma
+        self.sums = np.zeros((args.num_envs, 2))  # Of each env's rewards: in the first tenth, and in the rest.
+        self.streak = 0
+
+    def update(self, lengths: np.ndarray, rewards: Tensor, terminated: Tensor) -> None:
+        """One step of every env. `lengths` are those of the episodes before the step. All [N]."""
+        if not self.watching:
+            return
+        if terminated.any():  # A long horizon needs centred rewards, and those would change what an ending is worth.
+            self.gamma, self.watching = self.first_gamma, False
+            return
+        tenth = self.limit // 10
+        self.sums[lengths == 0] = 0
+        self.sums[np.arange(len(lengths)), (lengths >= tenth).astype(int)] += rewards.numpy(force=True)
+        for early, late in self.sums[lengths == self.limit - 1]:
+            self.streak = self.streak + 1 if early / tenth > late / (self.limit - tenth) else 0
+            if self.streak == 16 and self.gamma == self.first_gamma:
+                self.gamma = 1 - 1 / self.limit
+                say(f"rewards fade within each episode, so gamma is now {self.gamma:g} (--no-extend-horizon keeps it)")
+
+    def inherit(self, state: dict[str, Any]) -> None:
+        """For --init-from: a trained policy no longer shows the sign, so a horizon that its own run extended stays."""
+        if self.watching and state["gamma"] > state["first_gamma"]:
+            self.gamma = 1 - 1 / self.limit
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
 class ActionScaler(nn.Module):
     """Flat actions [B, A] in [-1, 1] -> the task's shape and bounds."""
 
@@ -485,11 +538,14 @@ class ActionScaler(nn.Module):
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
 
 
-def mlp(*sizes: int) -> nn.Sequential:
+def mlp(*sizes: int, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-1])
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+        layers.append(nn.Linear(inputs, outputs))
+        if layer_norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(nn.ReLU(inplace=True))
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 class Agent(nn.Module):
@@ -530,8 +586,8 @@ class Critics(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.q1 = mlp(spaces.obs_dim + spaces.action_dim, *args.hidden_sizes, 1)
-        self.q2 = mlp(spaces.obs_dim + spaces.action_dim, *args.hidden_sizes, 1)
+        self.q1 = mlp(spaces.obs_dim + spaces.action_dim, *args.hidden_sizes, 1, layer_norm=args.critic_layer_norm)
+        self.q2 = mlp(spaces.obs_dim + spaces.action_dim, *args.hidden_sizes, 1, layer_norm=args.critic_layer_norm)
         self.emphasis = args.action_emphasis  # Keeps a few action inputs from drowning among many observations.
 
     def list_tensors(self) -> None:
@@ -568,15 +624,23 @@ def compute_q_target(
     return rewards + discounts * terminated.logical_not() * (next_q - alpha * next_log_pi)
 
 
+def centre_targets(y: Tensor, next_q: Tensor, discounts: Tensor, gamma: Tensor, first_gamma: float) -> Tensor:
+    """y with (γ - γ₀) mean Q′ taken off each of its rewards, so that a longer horizon does not inflate the mean Q."""
+    steps = (1 - discounts) / (1 - gamma).clamp(min=1e-9)  # 1 + γ + ... + γⁿ⁻¹
+    return y - steps * (gamma - first_gamma) * next_q.mean()
+
+
 def critic_loss(
     agent: Agent, critics: Critics, targets: Critics, batch: Transitions, weights: Tensor, alpha: Tensor,
-    discounts: Tensor,
+    discounts: Tensor, gamma: Tensor, args: Args,
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:  # fmt: skip
     """L = Σᵢ mean w (Qᵢ(s, a) - y)².  -> the loss, the size of each sample's TD error [B], the parts worth logging"""
     with torch.no_grad():
         next_actions, next_log_pi = agent.sample(batch.next_obs)
         next_q = torch.minimum(*targets(batch.next_obs, next_actions))
         y = compute_q_target(batch.rewards, batch.terminated, next_q, next_log_pi, alpha, discounts)
+        if args.extend_horizon:
+            y = centre_targets(y, next_q, discounts, gamma, args.gamma)
     q = torch.stack(critics(batch.obs, batch.actions))
     losses = (weights * (q - y).square()).mean(dim=1)
     q = q.detach()
@@ -594,7 +658,15 @@ def actor_loss(agent: Agent, critics: Critics, obs: Tensor, weights: Tensor, alp
     return loss, mean_log_pi
 
 
-def alpha_loss(log_alpha: Tensor, log_pi: Tensor, target_entropy: float) -> Tensor:
+def entropy_target(args: Args, action_dim: int, progress: float) -> float:
+    """It falls as the run goes on: wide exploration early, and at the end a policy that is tuned for little noise."""
+    if args.target_entropy is not None:
+        return args.target_entropy
+    drop = args.entropy_drop * progress if args.anneal_lr else 0
+    return (args.entropy_per_dim - drop) * action_dim
+
+
+def alpha_loss(log_alpha: Tensor, log_pi: Tensor, target_entropy: Tensor) -> Tensor:
     """L = log α (entropy - target): α falls while the policy is more random than the target, and rises otherwise."""
     return log_alpha * (-log_pi - target_entropy)
 
@@ -655,18 +727,18 @@ class ReplayBuffer:
         """Slots, and the weights of their losses. `progress`, from 0 to 1 over the budget, is for the subclass."""
         return self.slots(np.random.randint(self.size, size=count)), torch.ones(count)
 
-    def read(self, slots: np.ndarray, args: Args, device: torch.device) -> tuple[Transitions, Tensor]:
+    def read(self, slots: np.ndarray, args: Args, gamma: float, device: torch.device) -> tuple[Transitions, Tensor]:
         """Transitions n steps long, or shorter where the episode or the data ends. -> those, and each one's γⁿ [B]"""
         obs, actions, next_obs, rewards, terminated = self.columns
         last = slots  # The latest step that each sum has reached.
         sums = rewards[slots, 0]
-        discounts = np.full(len(slots), args.gamma, np.float32)
+        discounts = np.full(len(slots), gamma, np.float32)
         for _ in range(args.n_step - 1):
             ages = (self.added - 1 - last) % len(self.rows)
             goes_on = ~self.ended[last] & (ages >= args.num_envs)  # The next step is of this episode, and stored.
             last = np.where(goes_on, (last + args.num_envs) % len(self.rows), last)
             sums = sums + goes_on * discounts * rewards[last, 0]
-            discounts[goes_on] *= args.gamma
+            discounts[goes_on] *= gamma
         first_obs = self.origin + obs[slots]
         last_obs = self.origin + next_obs[last]
         columns = first_obs, actions[slots], last_obs, sums, terminated[last, 0] > 0
@@ -741,16 +813,31 @@ class PrioritizedBuffer(ReplayBuffer):
         self.highest = state["highest"]
 
 
+def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
+    """Uniform, and drawn anew with probability 1 / hold or at an episode's start.  [N, A], [N] -> [N, A]
+
+    Pushes that last add up to a journey, where independent ones cancel.
+    """
+    fresh = torch.empty_like(last).uniform_(-1, 1)
+    if hold == 1:
+        return fresh
+    changes = starts | (torch.rand(len(last), device=last.device) < 1 / hold)
+    return torch.where(changes[:, None], fresh, last)
+
+
 @torch.inference_mode()
 def collect(state: TrainState, args: Args) -> None:
     """One step of every env, into the buffer."""
     agent, envs, obs = state.agent, state.envs, state.envs.obs
+    lengths = np.array(envs.lengths)
     agent.normalize.update(obs, envs.global_step)
     if envs.global_step < args.learning_starts and not args.init_from:
-        actions = torch.empty(args.num_envs, envs.spaces.action_dim, device=envs.device).uniform_(-1, 1)
+        actions = warm_up_actions(state.actions, torch.from_numpy(lengths == 0).to(envs.device), args.warm_up_hold)
     else:
         actions = agent.act(agent.normalize(obs), sampled=True)
     next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))
+    state.actions = actions
+    state.horizon.update(lengths, rewards, terminated)
     agent.scale_reward.update(rewards[None], (terminated | truncated)[None], envs.global_step)
     state.buffer.add(Transitions(obs, actions, next_obs, rewards, terminated), truncated)
 
@@ -774,7 +861,9 @@ def update_critics(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """-> the size of each sample's TD error [B], the values worth logging"""
     alpha = temperature(state, args)
-    loss, td_errors, parts = critic_loss(state.agent, state.critics, state.targets, batch, weights, alpha, discounts)
+    loss, td_errors, parts = critic_loss(
+        state.agent, state.critics, state.targets, batch, weights, alpha, discounts, state.gamma, args
+    )
     state.critic_optimizer.zero_grad()
     loss.backward()
     clip_and_step(state.critic_optimizer, args)
@@ -786,9 +875,7 @@ def update_actor(state: TrainState, obs: Tensor, weights: Tensor, args: Args) ->
     loss, log_pi = actor_loss(state.agent, state.critics, obs, weights, temperature(state, args))
     parts = {"actor_loss": loss.detach(), "log_pi": log_pi}
     if args.autotune:  # The two losses share no weight, so one step on their sum is a step on each.
-        default_target = args.entropy_per_dim * state.envs.spaces.action_dim
-        target_entropy = default_target if args.target_entropy is None else args.target_entropy
-        temperature_loss = alpha_loss(state.log_alpha, log_pi, target_entropy)
+        temperature_loss = alpha_loss(state.log_alpha, log_pi, state.target_entropy)
         parts["alpha_loss"] = temperature_loss.detach()
         loss = loss + temperature_loss
     own_weights = [weight for group in state.actor_optimizer.param_groups for weight in group["params"]]
@@ -835,7 +922,9 @@ def gradient_step(
 def update(state: TrainState, args: Args, progress: float, take_step: Callable[..., Any]) -> None:
     """Draw a batch from the buffer, and learn from it. `take_step` is gradient_step, perhaps compiled."""
     slots, weights = state.buffer.sample(args.batch_size, progress)
-    raw, discounts = state.buffer.read(slots, args, state.envs.device)
+    raw, discounts = state.buffer.read(slots, args, state.horizon.gamma, state.envs.device)
+    state.gamma.fill_(state.horizon.gamma)
+    state.target_entropy.fill_(entropy_target(args, state.envs.spaces.action_dim, progress))
     state.updates += 1
     actors_turn = state.updates % args.policy_frequency == 0
     targets_turn = state.updates % args.target_network_frequency == 0
@@ -872,6 +961,10 @@ class TrainState:
     log_alpha: Tensor
     actor_optimizer: torch.optim.Optimizer  # Its second group of parameters is log_alpha.
     critic_optimizer: torch.optim.Optimizer
+    horizon: Horizon
+    actions: Tensor  # The latest of each env.
+    gamma: Tensor  # These two are tensors, since each new float would make torch.compile start again.
+    target_entropy: Tensor
     updates: int = 0
     losses: dict[str, Tensor] = field(default_factory=dict)  # The latest values, for the curves under losses/.
 
@@ -895,7 +988,13 @@ class TrainState:
         actor_optimizer = torch.optim.Adam(agent.parameters(), lr=args.policy_lr, fused=True)
         actor_optimizer.add_param_group({"params": [log_alpha], "lr": args.q_lr})
         critic_optimizer = torch.optim.Adam(critics.parameters(), lr=args.q_lr, fused=True)
-        return cls(envs, buffer, agent, critics, targets, log_alpha, actor_optimizer, critic_optimizer)
+        return cls(
+            envs, buffer, agent, critics, targets, log_alpha, actor_optimizer, critic_optimizer,
+            horizon=Horizon(args, envs.time_limit),
+            actions=alpha.new_zeros(args.num_envs, envs.spaces.action_dim),
+            gamma=alpha.new_tensor(args.gamma),
+            target_entropy=alpha.new_tensor(entropy_target(args, envs.spaces.action_dim, progress=0)),
+        )  # fmt: skip
 
 
 def train(args: Args) -> Path:
@@ -936,7 +1035,7 @@ def train(args: Args) -> Path:
 
 # ======== 6. The runtime: it knows no algorithm, and is the same text in the PPO and SAC scripts ========
 
-FORMAT_VERSION = 2  # Of a run's folder.
+FORMAT_VERSION = 3  # Of a run's folder.
 REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so that memory stays bounded.
 CSV_HEADER = "global_step,return,length,seconds\n"
 SCRIPT = Path(__file__).resolve()

@@ -20,6 +20,8 @@ def inherit_flags(script: Any, args: Any) -> Any:
     dropped = NOT_INHERITED | script.OPERATING_FLAGS | {"given"}
     if given.keys() & {"num_envs", "num_steps"}:  # The one that was left out follows the other.
         dropped |= {"num_envs", "num_steps"}
+    if "gamma" in given and "extend_horizon" not in given:  # As in a new run.
+        dropped |= {"extend_horizon"}
     if given.get("preset", saved["preset"]) != saved["preset"]:
         dropped |= script.REFERENCE.keys()
     if given.get("env_id", saved["env_id"]) == saved["env_id"]:
@@ -53,6 +55,9 @@ def load_networks(script: Any, args: Any, state: Any) -> None:
             isinstance(live, Tensor) and live.requires_grad and name in saved and is_learned(name, args, source, script)
         ):
             live.detach().copy_(saved[name].detach())
+
+    if "horizon" in saved:
+        state.horizon.inherit(saved["horizon"])
 
     obs, actions = checkpoint["policy"]["probe"]
     with torch.no_grad():  # The same weights under another activation or scaling would be another policy.

@@ -19,13 +19,46 @@ WITHOUT_THE_FLAG: dict[str, dict[str, Any]] = {
         "wait_for_reward": False,
         "obs_clip": 10.0,
         "reward_clip": 10.0,
+        "extend_horizon": False,
+        "correlated_steps": 0,
+        "steer_kl": 0.0,
+        "soap": False,
     },
-    "sac": {"n_step": 1, "action_emphasis": 1.0, "raw_alpha": False, "obs_clip": 10.0, "reward_clip": 10.0},
+    "sac": {
+        "n_step": 1,
+        "action_emphasis": 1.0,
+        "raw_alpha": False,
+        "obs_clip": 10.0,
+        "reward_clip": 10.0,
+        "extend_horizon": False,
+        "entropy_drop": 0.0,
+        "warm_up_hold": 1,
+        "critic_layer_norm": False,
+    },
 }
 
 
 def upgrade(script: Any, path: Path, content: dict[str, Any]) -> dict[str, Any]:
-    """One file of format 1, as format 2."""
+    """One file of format 1 or 2, as format 3."""
+    if content["format_version"] == 1:
+        content = upgrade_format_1(path, content)
+    if path.name == "config.json":
+        content["args"] = WITHOUT_THE_FLAG[content["algorithm"]] | content["args"]
+    if path.name == "checkpoint.pt" and content["algorithm"] == "ppo":
+        split_off_the_actor(content["state"])
+    return content
+
+
+def split_off_the_actor(state: dict[str, Any]) -> None:
+    """Adam had one group, which numbered the weights in the order of the agent's state. Now the actor has its own."""
+    (group,) = state["optimizer"]["param_groups"]
+    names = dict(zip(group["params"], state["agent"], strict=False))
+    actor = [index for index, name in names.items() if name.startswith(("trunk.", "actor."))]
+    others = [index for index in names if index not in actor]
+    state["optimizer"]["param_groups"] = [group | {"params": others}, group | {"params": actor}]
+
+
+def upgrade_format_1(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     if path.name == "config.json":
         return upgrade_config(content, path.parent)
     if path.name == "checkpoint.pt":
@@ -35,7 +68,7 @@ def upgrade(script: Any, path: Path, content: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     # Format 1 stored --cuda unless it was turned off, so it does not show that anyone asked for a GPU.
-    flags = WITHOUT_THE_FLAG[config["algorithm"]] | config["args"] | {"cuda": False}
+    flags = config["args"] | {"cuda": False}
     name = Path(config["script"]).name
     copies = [] if is_released_script(folder / name) else [name]  # Any later release may continue a release's run.
     return config | {"args": flags, "copies": copies, "command": None, "cwd": "", "script_path": None, "wrappers": None}

@@ -126,7 +126,7 @@ def test_no_objective_with_one_step_is_vanilla_policy_gradient():
     state, args = fresh(env_id="Pendulum-v1", **flags)
     agent, rollout = state.agent, ppo.collect(state, args)
     log_probs = Normal(agent.mean(rollout.obs), agent.log_std.exp()).log_prob(rollout.actions).sum(-1).flatten()
-    objective = (log_probs * ppo.estimate_advantages(agent, rollout, args)[0]).mean()
+    objective = (log_probs * ppo.estimate_advantages(state, rollout, args)[0]).mean()
     expected = torch.autograd.grad(-objective, list(agent.actor.parameters()))
     ppo.update(state, rollout, args, ppo.gradient_step)
     assert all(torch.allclose(p.grad, g, atol=1e-5) for p, g in zip(agent.actor.parameters(), expected, strict=True))
@@ -135,7 +135,7 @@ def test_no_objective_with_one_step_is_vanilla_policy_gradient():
 @pytest.mark.parametrize("flags", [
     {"objective": "adaptive-kl"}, {"objective": "fixed-kl"}, {"objective": "none"}, {"shared_trunk": True},
     {"norm_adv": False}, {"clip_vloss": True}, {"max_grad_norm": 0}, {"recompute_adv": False}, {"ent_coef": 0.1},
-    {"target_kl": 1e-9},
+    {"target_kl": 1e-9}, {"soap": False},
 ], ids=str)  # fmt: skip
 def test_each_option_moves_every_weight_in_its_own_way(flags):
     results = []
@@ -203,7 +203,7 @@ def test_advantages_bootstrap_from_the_true_last_observation():
     rollout = ppo.collect(state, args)
     assert rollout.obs[:, 0, 0].tolist() == [0, 1, 2, 0, 1] and rollout.rewards.eq(1).all()
     state.agent.value = lambda obs: obs[..., 0]
-    targets = ppo.estimate_advantages(state.agent, rollout, args)[1].view(5, 2)
+    targets = ppo.estimate_advantages(state, rollout, args)[1].view(5, 2)
     assert targets[:, 0].tolist() == pytest.approx([1 + args.gamma * t for t in (1, 2, 3, 1, 2)])
     assert targets[:, 1].tolist() == pytest.approx([1 + args.gamma * t for t in (1, 1, 2, 3, 1)])  # Cut to stagger it.
 
@@ -289,6 +289,90 @@ def test_envs_with_no_time_limit_are_staggered_once_their_length_shows():
 def test_updates_wait_for_the_first_reward(flags, first_update):
     folder = train(ppo, env_id="hard_envs:Finale-v0", env_kwargs={"length": 100}, total_timesteps=256, **flags)
     assert curves(folder)["losses/kl"][0][0] == first_update
+
+
+def test_correlated_noise_is_standard_normal_with_a_memory_in_every_other_env():
+    torch.manual_seed(0)
+    before = torch.randn(2, 100_000)
+    for correlated, expected in (True, [0.9, 0]), (False, [0, 0]):
+        after = ppo.next_noise(before, correlated)
+        assert after.std(dim=1).tolist() == pytest.approx([1, 1], abs=0.01)
+        assert (before * after).mean(dim=1).tolist() == pytest.approx(expected, abs=0.02)
+
+
+def test_noise_is_correlated_only_at_first():
+    state, args = fresh(num_envs=1, num_steps=500, correlated_steps=500)
+    for expected in 0.9, 0:
+        actions = ppo.collect(state, args).actions.flatten()
+        assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == pytest.approx(expected, abs=0.12)
+
+
+@pytest.mark.parametrize(("actions", "given", "expected"), [(6, None, 0.95), (7, None, 0.8), (7, 0, 0)])
+def test_lambda_follows_the_number_of_actions_unless_it_is_given(actions, given, expected):
+    flags = {"gae_lambda": given, "gamma": 1, "num_envs": 1, "num_steps": 4, "norm_reward": False}
+    state, args = fresh(env_kwargs={"shape": [actions]}, **flags)
+    state.agent.value = lambda obs: 0 * obs[..., 0]
+    assert ppo.estimate_advantages(state, ppo.collect(state, args), args)[0][1] == pytest.approx(1 + expected)
+
+
+@pytest.mark.parametrize(("boost", "kl", "expected"),
+    [(1, 0.1, 1), (1, 0.1 / 0.9**4, 0.9), (1, 0, 1.2), (1, 100, 0.6), (2.9, 0, 3), (0.001, 100, 0.001)],
+)  # fmt: skip
+def test_the_steering_rule(boost, kl, expected):
+    assert ppo.steer_boost(boost, kl, 0.1) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("target", "expected"), [(1e3, [1, 1.2, 1.44, 1.728]), (1e-12, [1, 0.6, 0.36, 0.216]),
+                                                  (0, [1, 0.75, 0.5, 0.25])])  # fmt: skip
+def test_only_the_actors_rate_is_steered(target, expected):
+    folder = train(ppo, env_id="Pendulum-v1", steer_kl=target)
+    assert [1000 * value for _, value in curves(folder)["charts/actor_learning_rate"]] == pytest.approx(expected)
+    others, actor = saved_state(folder)["optimizer"]["param_groups"]
+    assert (others["lr"], actor["lr"], len(actor["params"])) == pytest.approx((0.00025, expected[-1] / 1000, 6))
+
+
+@given(seeds)
+def test_soap_turns_a_steady_gradient_into_its_orthogonal_factor(seed):
+    """Adam steps by sign(G). For G = U S Vᵀ, SOAP's bases are U and V, and so it steps by U Vᵀ."""
+    torch.manual_seed(seed)
+    u, v = torch.linalg.qr(torch.randn(2, 3, 3)).Q
+    weight = torch.zeros(3, 3, requires_grad=True)
+    soap = ppo.Soap(torch.optim.Adam([weight], lr=1, betas=(0.0, 0.0), eps=1e-3), enabled=True)
+    for _ in range(2):
+        before, weight.grad = weight.detach().clone(), u @ torch.tensor([9.0, 3, 1]).diag() @ v.T
+        soap.step()
+        soap.renew_bases()
+    assert torch.allclose(before - weight, u @ v.T, atol=0.01)
+
+
+def test_new_bases_keep_adams_momentum_and_its_total_variance():
+    state, args = fresh(env_id="Pendulum-v1")
+    ppo.update(state, ppo.collect(state, args), args, ppo.gradient_step)
+    averages, (left, right) = state.optimizer.state[state.soap.weights[1]], state.soap.bases[1]
+    momentum, variance, old_left = left @ averages["exp_avg"] @ right.T, averages["exp_avg_sq"].sum(), left.clone()
+    for moment in state.soap.moments[1]:
+        moment.copy_(torch.randn(16, 40).cov())
+    state.soap.renew_bases()
+    assert torch.allclose(left @ averages["exp_avg"] @ right.T, momentum, atol=1e-6) and not same(left, old_left)
+    assert averages["exp_avg_sq"].sum().item() == pytest.approx(variance.item(), rel=1e-4)
+
+
+def test_soap_leaves_large_matrices_to_adam():
+    shapes = [tuple(weight.shape) for weight in fresh(hidden_sizes=(513, 4))[0].soap.weights]
+    assert shapes == [(1, 4), (1, 4)] and not fresh(soap=False)[0].soap.weights
+
+
+def test_a_long_horizon_centres_the_rewards():
+    task = {"env_id": "toy_envs:Fading-v0", "env_kwargs": {"max_episode_steps": 10}, "num_envs": 1, "num_steps": 4}
+    state, args = fresh(**task, gamma=0.5, extend_horizon=True, gae_lambda=0, norm_reward=False)
+    state.agent.value = lambda obs: 100 + 0 * obs[..., 0]
+    targets = ppo.estimate_advantages(state, ppo.collect(state, args), args)[1]
+    assert targets.tolist() == pytest.approx([1 / t - 25 / 48 + 99 for t in (1, 2, 3, 4)])
+
+
+def test_mountain_car_is_learned():
+    folder = ppo.train(ppo.Args(env_id="MountainCarContinuous-v0", total_timesteps=100_000))
+    assert summary(folder)["eval_return"] > 90
 
 
 def test_dropout_is_on_only_in_the_gradient_steps():

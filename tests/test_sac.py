@@ -13,6 +13,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 import sac_continuous_action as sac
 
 SPACES = sac.Spaces(1, (1,), [-1.0], [1.0])
+PLAIN = sac.Args(extend_horizon=False)
 seeds = st.integers(0, 10**6)
 
 
@@ -70,7 +71,7 @@ def test_targets_and_losses_worked_by_hand():
     batch = sac.Transitions(None, None, None, torch.tensor([1.0, 2.0]), torch.tensor([0.0, 1.0]))
     alpha, importance = torch.tensor(0.5), torch.tensor([1.0, 0.5])
     # y = [1 + 0.9 (10 + 0.5), 2] = [10.45, 2]
-    loss, errors, parts = sac.critic_loss(Policy(), critics, targets, batch, importance, alpha, 0.9)
+    loss, errors, parts = sac.critic_loss(Policy(), critics, targets, batch, importance, alpha, 0.9, None, PLAIN)
     assert parts["qf1_loss"] == pytest.approx((9.45**2 + 0.5 * 3**2) / 2)
     assert loss == pytest.approx((9.45**2 + 0.5 * 3**2 + 7.45**2 + 0.5 * 2**2) / 2)
     assert errors.tolist() == pytest.approx([8.45, 2.5])
@@ -83,7 +84,7 @@ def test_losses_match_stable_baselines3(monkeypatch):
         "MlpPolicy", gym.make("Hopper-v5"), learning_starts=1000, learning_rate=0, ent_coef="auto_0.3", seed=0
     )
     peer.learn(100)
-    state, _ = fresh(steps=0, env_id="Hopper-v5", hidden_sizes=(256, 256), action_emphasis=1)
+    state, _ = fresh(steps=0, env_id="Hopper-v5", hidden_sizes=(256, 256), action_emphasis=1, critic_layer_norm=False)
     agent, critics, targets = state.agent, state.critics, state.targets
     theirs = [*peer.critic.parameters(), *peer.critic_target.parameters()]
     for our, their in zip([*critics.parameters(), *targets.parameters()], theirs, strict=True):
@@ -97,7 +98,7 @@ def test_losses_match_stable_baselines3(monkeypatch):
     batch = sac.Transitions(data.observations.float(), data.actions, data.next_observations.float(),
                             data.rewards[:, 0], data.dones[:, 0])  # fmt: skip
     ones, alpha = torch.ones(256), torch.tensor(0.3)
-    q_loss = sac.critic_loss(agent, critics, targets, batch, ones, alpha, 0.99)[2]["qf_loss"]
+    q_loss = sac.critic_loss(agent, critics, targets, batch, ones, alpha, 0.99, None, PLAIN)[2]["qf_loss"]
     actor_loss, log_pi = sac.actor_loss(agent, critics, batch.obs, ones, alpha)
     peer.train(gradient_steps=1, batch_size=256)
     logged = peer.logger.name_to_value
@@ -177,7 +178,7 @@ def test_prioritized_frequencies_and_weights(seed, capacity, exponent, progress)
 )
 def test_a_buffer_samples_just_what_it_holds(make):
     def held():
-        return set(buffer.read(buffer.sample(1000, 0)[0], sac.Args(n_step=1), "cpu")[0].rewards.tolist())
+        return set(buffer.read(buffer.sample(1000, 0)[0], sac.Args(n_step=1), 0.99, "cpu")[0].rewards.tolist())
 
     buffer = make()
     buffer.add(*numbered(0, 4))
@@ -192,14 +193,14 @@ def test_a_buffer_samples_just_what_it_holds(make):
 @given(seeds, st.integers(1, 4), st.integers(4, 30), st.integers(1, 6))
 def test_n_step_transitions_match_a_walk_along_each_envs_own_history(seed, envs, capacity, n_step):
     rng, buffer, args = np.random.default_rng(seed), sac.ReplayBuffer(capacity, SPACES, sac.Args()), sac.Args()
-    args.num_envs, args.n_step, args.gamma, steps = envs, n_step, 0.5, rng.integers(1, 25)  # Often wraps around.
+    args.num_envs, args.n_step, steps = envs, n_step, rng.integers(1, 25)  # Often wraps around.
     names, rewards = torch.arange(steps * envs).view(steps, envs, 1).float(), torch.tensor(rng.random((steps, envs)))
     terminated, truncated = torch.tensor(rng.random((2, steps, envs)) < 0.15)
     for t in range(steps):
         buffer.add(sac.Transitions(names[t], -names[t], names[t] + 0.5, rewards[t], terminated[t]), truncated[t])
     restored = sac.ReplayBuffer(capacity, SPACES, sac.Args())
     restored.load_state_dict(buffer.state_dict())
-    batch, discounts = restored.read(buffer.slots(np.arange(buffer.size)), args, "cpu")
+    batch, discounts = restored.read(buffer.slots(np.arange(buffer.size)), args, 0.5, "cpu")
     for (obs, action, next_obs, total, final), discount in zip(zip(*batch, strict=True), discounts, strict=True):
         first, env = divmod(int(obs), envs)
         ends = [t for t in range(first, steps) if terminated[t, env] or truncated[t, env]]
@@ -212,7 +213,7 @@ def test_n_step_transitions_match_a_walk_along_each_envs_own_history(seed, envs,
 def test_collected_n_step_transitions_stop_at_a_time_limit():
     state, args = fresh(steps=3, num_envs=1, n_step=2, gamma=0.5)
     sac.collect(state, args)  # The first step of the second episode.
-    batch, discounts = state.buffer.read(np.arange(4), args, "cpu")
+    batch, discounts = state.buffer.read(np.arange(4), args, 0.5, "cpu")
     assert batch.next_obs.flatten().tolist() == [2, 3, 3, 1] and batch.rewards.tolist() == [1.5, 1.5, 1, 1]
     assert discounts.tolist() == [0.25, 0.25, 0.5, 0.5] and not batch.terminated.any()
 
@@ -243,7 +244,8 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value)
 
 
 def test_warm_up_and_policy_actions_are_stored_in_the_same_units(created):
-    actions = stored(train(sac, num_envs=1, env_kwargs={"low": [0, -5], "high": [10, 1], "keep": True}))[:, 1:3]
+    task = {"low": [0, -5], "high": [10, 1], "keep": True}
+    actions = stored(train(sac, num_envs=1, env_kwargs=task))[:, 1:3]
     np.testing.assert_allclose(created[2].actions, actions.numpy() * [5, 3] + [5, -2], atol=1e-5)
     assert actions[:32].min() < -0.8 and actions[:32].max() > 0.8
 
@@ -310,9 +312,54 @@ def test_a_fixed_alpha_is_in_the_tasks_own_rewards():
     assert sac.temperature(state, args).item() == pytest.approx(0.2)
 
 
+@pytest.mark.parametrize("hold", [1, 5, 20])
+def test_warm_up_actions_are_uniform_and_last_as_long_as_the_flag_says(hold):
+    torch.manual_seed(0)
+    last, starts = torch.full((100_000, 2), 7.0), torch.arange(100_000) < 50_000
+    actions = sac.warm_up_actions(last, starts, hold)
+    assert actions[starts].std().item() == pytest.approx(1 / math.sqrt(3), abs=0.01)
+    assert (actions[~starts] != 7).all(dim=1).float().mean().item() == pytest.approx(1 / hold, rel=0.05)
+
+
+def test_a_held_action_ends_with_its_episode():
+    actions = fresh(steps=6, num_envs=1, warm_up_hold=4096)[0].buffer.columns[1][:6, 0]
+    assert [len(set(part)) for part in (actions[:3], actions[3:], actions)] == [1, 1, 2]
+
+
+@pytest.mark.parametrize(("flags", "expected"), [
+    ({}, -2.5), ({"entropy_drop": 0}, -1), ({"anneal_lr": False}, -1), ({"target_entropy": 0.3}, 0.3),
+])  # fmt: skip
+def test_the_target_entropy_falls_over_the_budget(flags, expected):
+    state, args = fresh(env_kwargs={"shape": [2]}, **flags)
+    sac.update(state, args, 0.75, sac.gradient_step)
+    assert state.target_entropy.item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("preset", "layers"), [("fast", "LayerNorm ReLU"), ("reference", "ReLU")])
+def test_only_the_default_critics_normalise_their_layers(preset, layers):
+    state, _ = fresh(steps=0, preset=preset, hidden_sizes=(8,))
+    for network, expected in (state.critics.q1, layers), (state.critics.q2, layers), (state.agent.actor, "ReLU"):
+        assert [type(layer).__name__ for layer in network[1:-1]] == expected.split()
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_longer_horizon_keeps_the_mean_value(n_step):
+    """With rewards of 1 and γ = 0.9, Q = 10 stays the fixed point when γ becomes 0.99."""
+    state, args = fresh(gamma=0.9, extend_horizon=True, n_step=n_step, norm_reward=False, autotune=False, alpha=0)
+    state.horizon.gamma = 0.99
+    for critics in state.critics, state.targets:
+        for network in critics.q1, critics.q2:
+            torch.nn.init.zeros_(network[-1].weight)
+            torch.nn.init.constant_(network[-1].bias, 10)
+    sac.update(state, args, 0, sac.gradient_step)
+    assert state.losses["qf_loss"] < 1e-8
+
+
 def test_batch_norm_needs_no_thought(monkeypatch):
     mlp = sac.mlp
-    monkeypatch.setattr(sac, "mlp", lambda *sizes: torch.nn.Sequential(torch.nn.BatchNorm1d(sizes[0]), mlp(*sizes)))
+    monkeypatch.setattr(
+        sac, "mlp", lambda *sizes, **_: torch.nn.Sequential(torch.nn.BatchNorm1d(sizes[0]), mlp(*sizes))
+    )
     state, args = fresh(steps=40, env_id="Pendulum-v1", num_envs=1)  # A batch of one cannot be in training mode.
     for _ in range(4):
         sac.update(state, args, 0, sac.gradient_step)

@@ -115,6 +115,14 @@ class Terms(Counter):
         return *result, info
 
 
+class Fading(Counter):
+    """Pays less with every step."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, 1 / self.t, *rest
+
+
 def pay_double(env):
     return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
 
@@ -123,7 +131,7 @@ def broken(*_):
     raise KeyError("a bug in the user's constructor")
 
 
-for kind in Counter, Aim, Nested, Pictures, Noisy, Terms:
+for kind in Counter, Aim, Nested, Pictures, Noisy, Terms, Fading:
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=3)
 gym.register("toys/Counter-v0", Counter, max_episode_steps=3)
 gym.register("Endless-v0", Counter)
