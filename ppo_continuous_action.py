@@ -100,7 +100,7 @@ class Args:
     num_envs: Size = 32  # Copies of the task, stepped together. If you set only --num-steps, 2048 / that.
     num_steps: Count | None = None  # Steps per env in a rollout; left out, 2048 / num-envs.
     stagger_envs: bool = True  # Cut early episodes short, so that the envs do not all reset together.
-    correlated_steps: Whole = 32_768  # For this many transitions, every other env explores with slowly changing noise.
+    correlated_steps: Whole = 65_536  # For up to this many transitions, every other env's noise changes slowly.
     wait_for_reward: bool = True  # Make no update before the first reward that is not 0.
     num_minibatches: Count = 4  # Gradient steps per epoch.
     update_epochs: Size = 4  # Passes over each rollout.
@@ -808,7 +808,8 @@ def collect(state: TrainState, args: Args) -> Rollout:
                 agent.normalize.update(torch.cat(pending_obs), envs.global_step)
                 pending_obs.clear()
             obs = agent.normalize(envs.obs)
-            noise = next_noise(noise, correlated=envs.global_step < args.correlated_steps and not args.init_from)
+            is_early = envs.global_step < args.correlated_steps and min(envs.episodes) < 3  # Falls soon end it.
+            noise = next_noise(noise, correlated=is_early and not args.init_from)
             actions = agent.sample(obs, noise)  # Stored as drawn, so the ratio starts at 1. The env's copy is clipped.
             lengths.append(np.array(envs.lengths))
             next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))

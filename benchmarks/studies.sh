@@ -32,7 +32,7 @@ fork() {
 main() {
   study=${1:-} options=("${@:2}")
   read -ra seeds <<< "${SEEDS:-1 2 3}"
-  local robots=(HalfCheetah-v5 Ant-v5 Walker2d-v5 Humanoid-v5 Hopper-v5)
+  local robots=(Humanoid-v5 Ant-v5 Walker2d-v5 Hopper-v5 HalfCheetah-v5)
   case $study in
     ppo-1m)
       read -ra seeds <<< "${SEEDS:-11 12 13 14 15}"

@@ -209,7 +209,7 @@ def test_numpy_scalars_as_flags_still_load(script):
 
 def test_a_script_with_other_critics_is_refused(monkeypatch):
     folder, mlp = train(sac), sac.mlp
-    monkeypatch.setattr(sac, "mlp", lambda *sizes: mlp(sizes[0], 7, 1) if sizes[-1] == 1 else mlp(*sizes))
+    monkeypatch.setattr(sac, "mlp", lambda *sizes, **_: mlp(sizes[0], 7, 1) if sizes[-1] == 1 else mlp(*sizes))
     with pytest.raises(sac.UserError, match="fork"):
         sac.train(sac.Args(resume=folder, total_timesteps=256))
 

@@ -62,6 +62,19 @@ def test_a_run_of_the_last_release_goes_on_exactly_as_it_would_have(script, caps
         assert same(*(saved_state(path)["agent"]["actor.0.weight"] for path in (folder, Path("whole"))))
 
 
+def test_the_changelogs_flags_bring_back_the_last_releases_default(script):
+    rows = [
+        row
+        for row in (ROOT / "CHANGELOG.md").read_text().splitlines()
+        if f"{script.ALGORITHM.upper()}'s default" in row
+    ]
+    flags = small(script, env_id="Hopper-v5", total_timesteps=256)
+    flags.pop("update_epochs", None)
+    assert python(released(script), *words(flags | {"run_dir": "old-run"})).returncode == 0
+    upgrade_step = rows[0].split("`")[-2].split() + words(OLD_SCALING[script.ALGORITHM])
+    assert episodes(script.train(script.parse_args(words(flags) + upgrade_step))) == episodes(Path("old-run"))
+
+
 def test_the_reference_preset_gives_the_last_releases_episodes(script):
     flags = {"env_id": "Hopper-v5", "preset": "reference", "total_timesteps": 256}
     assert python(released(script), *words(small(script, run_dir="run", **flags))).returncode == 0
