@@ -88,9 +88,15 @@ def graphs(monkeypatch):
 
 
 @needs_a_compiler
-def test_the_step_is_one_graph_at_any_rate_and_matches_the_plain_one(script, graphs, capsys):
-    # A wide layer's few gradients would leave SOAP's bases to rounding.
-    flags = {"env_id": "Pendulum-v1", "hidden_sizes": (2,)} | ({"objective": "adaptive-kl"} if script is ppo else {})
+def test_the_step_is_one_graph_at_any_rate_and_matches_the_plain_one(script, graphs, capsys, monkeypatch):
+    def some_bases(soap):  # True eigenvectors of so few gradients would turn a rounding error into another step.
+        for moments, bases in zip(soap.moments, soap.bases, strict=True):
+            for moment, basis in zip(moments, bases, strict=True):
+                assert moment.any()
+                basis.copy_(torch.linalg.qr(torch.randn_like(basis)).Q)
+
+    monkeypatch.setattr(ppo.Soap, "renew_bases", some_bases)
+    flags = {"env_id": "Pendulum-v1", "hidden_sizes": (8,)} | ({"objective": "adaptive-kl"} if script is ppo else {})
     with torch._dynamo.config.patch(recompile_limit=2 if script is sac else 1):  # With the actor's turn, and without.
         plain, compiled = (saved_state(train(script, **flags, compile=on))["agent"] for on in (False, True))
     assert graphs and "cannot be compiled" not in capsys.readouterr().err
