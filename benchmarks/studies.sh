@@ -40,7 +40,7 @@ main() {
     sac-1m)
       sac --env-ids "${robots[@]}" Swimmer-v5 Reacher-v5 -- --eval-every 0 --eval-episodes 100 ;;
     ppo-0.1 | sac-0.1)
-      "${study%-0.1}_0_1" --env-ids "${robots[@]}" Swimmer-v5 -- ;;
+      "${study%-0.1}_0_1" --env-ids "${robots[@]}" Swimmer-v5 Pendulum-v1 Reacher-v5 InvertedDoublePendulum-v5 -- ;;
     ppo-small)
       ppo --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 2e5
       ppo --env-ids examples.delayed:DelayedPendulum-v0 --vary obs-history 1 4 -- --total-timesteps 2e5 ;;
