@@ -488,7 +488,7 @@ class RewardScaler(RunningMoments):
 
 
 def warn_of_outlier(what: str, value: float, step: int) -> None:
-    warn(f"{what} was {value:g} near step {step}, far beyond its usual size, so it counts for little", kind=what)
+    warn(f"{what} was {value:g} near step {step}: so far out that it counts for little, unless it recurs", kind=what)
 
 
 class Horizon:
@@ -988,6 +988,8 @@ def train(args: Args) -> Path:
                 remaining = 1 - envs.global_step / args.budget if args.anneal_lr else 1
                 learning_rate = args.learning_rate * remaining
                 actor_rate = args.learning_rate * state.boost if args.steer_kl else learning_rate
+                if args.init_from and not state.optimizer.state:  # Adam's first steps would wreck a trained policy.
+                    actor_rate = 0.0
                 state.optimizer.param_groups[0]["lr"] = learning_rate
                 state.optimizer.param_groups[1]["lr"] = actor_rate
                 rollout = collect(state, args)

@@ -469,7 +469,7 @@ class RewardScaler(RunningMoments):
 
 
 def warn_of_outlier(what: str, value: float, step: int) -> None:
-    warn(f"{what} was {value:g} near step {step}, far beyond its usual size, so it counts for little", kind=what)
+    warn(f"{what} was {value:g} near step {step}: so far out that it counts for little, unless it recurs", kind=what)
 
 
 class Horizon:

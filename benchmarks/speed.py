@@ -1,9 +1,10 @@
-"""Steps per second and peak memory, beside Stable-Baselines3 and SBX at their defaults. Linux; use a quiet machine.
+"""Steps per second, start-up and memory, beside Stable-Baselines3 and SBX at their defaults. Linux; use a quiet machine.
 
 python benchmarks/speed.py [--tables ppo workers] [--repeats 3]
 
 Contestants run in turn, each in a new process held to one core unless its name says otherwise. All are timed by the
-same clock, over a window that begins after start-up, warm-up and compilation.
+same clock, over a window that begins after start-up, warm-up and compilation. Only the first repeat compiles anew,
+so the median start-up is that of a second start.
 """
 
 import contextlib
@@ -12,15 +13,15 @@ import importlib.util
 import multiprocessing
 import os
 import re
-import resource
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import tyro
@@ -75,8 +76,20 @@ TABLES = {  # A table's ratios are to its first row, or for workers to the task'
 }
 
 
+class Measurement(NamedTuple):
+    rate: float  # Steps per second.
+    start_up: float  # Seconds before the window.
+    memory: float  # The peak in MB,
+    worker_memory: float  # and that of the largest worker.
+
+
 class WindowOver(Exception):
     pass
+
+
+def peak_memory(process: int) -> float:
+    (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(kilobytes) / 1024
 
 
 class SlowPython(gym.Wrapper[Any, Any, Any, Any]):
@@ -90,17 +103,19 @@ class SlowPython(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class Clock:
-    """Is told the number of steps so far, and ends the run with the rate over the window."""
+    """Is told the number of steps so far, and ends the run with its measurement."""
 
     def __init__(self, window: tuple[int, int]) -> None:
         self.first, self.last = window
-        self.started = 0.0
+        self.created = self.started = time.perf_counter()
 
-    def at(self, step: int) -> bool:
+    def at(self, step: int, workers: Sequence[Any] = ()) -> bool:
         if step == self.first:
             self.started = time.perf_counter()
         if step == self.last:
-            raise WindowOver((self.last - self.first) / (time.perf_counter() - self.started))
+            rate = (self.last - self.first) / (time.perf_counter() - self.started)
+            worker_memory = max((peak_memory(worker.pid) for worker in workers), default=0)
+            raise WindowOver(Measurement(rate, self.started - self.created, peak_memory(os.getpid()), worker_memory))
         return True
 
 
@@ -109,7 +124,12 @@ def train(contestant: Contestant, algorithm: str, folder: str) -> None:
     if contestant.package == "ours":
         script: Any = importlib.import_module(f"{algorithm}_continuous_action")
         step = script.Envs.step
-        script.Envs.step = lambda envs, actions: clock.at(envs.global_step) and step(envs, actions)
+
+        def timed_step(envs: Any, actions: Any) -> Any:
+            clock.at(envs.global_step, getattr(getattr(envs, "group", None), "processes", ()))
+            return step(envs, actions)
+
+        script.Envs.step = timed_step
         script.train(script.Args(env_id=contestant.task, run_dir=folder, cuda=False, **contestant.flags))
     importlib.import_module("torch").set_num_threads(1)
     peer = getattr(importlib.import_module(contestant.package), algorithm.upper())
@@ -117,8 +137,7 @@ def train(contestant: Contestant, algorithm: str, folder: str) -> None:
     model.learn(1_000_000, callback=lambda *_: clock.at(model.num_timesteps - 1))
 
 
-def measure(contestant: Contestant, algorithm: str, scripts: Path) -> tuple[float, float]:
-    """Steps per second, and peak memory in MB."""
+def measure(contestant: Contestant, algorithm: str, scripts: Path) -> Measurement:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: contestant.cores])
     sys.path.insert(0, str(scripts))
     importlib.import_module("mujoco").set_mju_user_warning(lambda _: None)
@@ -127,7 +146,7 @@ def measure(contestant: Contestant, algorithm: str, scripts: Path) -> tuple[floa
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
             train(contestant, algorithm, folder)
     except WindowOver as over:
-        return over.args[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return over.args[0]
     raise RuntimeError(f"{contestant.name} ended before its window did")
 
 
@@ -150,18 +169,20 @@ def main(
         for package in {each.package for each in contestants} - {"ours"}:
             if not importlib.util.find_spec(package):
                 sys.exit(f'error: {package} is missing: pip install ".[benchmark]"')
-        results: dict[str, list[tuple[float, float]]] = {each.name: [] for each in contestants}
+        results: dict[str, list[Measurement]] = {each.name: [] for each in contestants}
         for contestant in contestants * repeats:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 future = pool.submit(measure, contestant, "sac" if table == "sac" else "ppo", scripts)
                 results[contestant.name].append(future.result())
-        print(f"| {table} | Steps/s | Each repeat | Ratio | Peak MB |\n|---|---|---|---|---|")
+        print(f"| {table} | Steps/s | Each repeat | Ratio | Start-up, s | Peak MB | Worker's MB |")
+        print("|---" * 7 + "|")
         baselines: dict[str, float] = {}
         for contestant in contestants:
-            rates, memory = zip(*results[contestant.name], strict=True)
+            rates, start_ups, memory, worker_memory = zip(*results[contestant.name], strict=True)
             rate, each = statistics.median(rates), ", ".join(f"{rate:.0f}" for rate in rates)
             ratio = rate / baselines.setdefault(contestant.task, rate)
-            print(f"| {contestant.name} | {rate:.0f} | {each} | {ratio:.2f} | {max(memory):.0f} |")
+            costs = f"{statistics.median(start_ups):.1f} | {max(memory):.0f} | {max(worker_memory):.0f}"
+            print(f"| {contestant.name} | {rate:.0f} | {each} | {ratio:.2f} | {costs} |")
         print(flush=True)
 
 

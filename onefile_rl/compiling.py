@@ -14,6 +14,10 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.optim.adam import adam
 
 SETTINGS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
+OPTIONS: dict[str, Any] = {
+    "size_asserts": False,  # The guards have already checked every shape.
+    "fallback_random": True,  # Torch's own generator is several times as fast as the compiled one.
+}
 
 
 def use_the_users_cache() -> None:
@@ -86,7 +90,7 @@ class CompiledStep:
 
     def __init__(self, script: Any, step: Callable[..., Any]) -> None:
         self.script, self.plain = script, step
-        self.compiled: Callable[..., Any] | None = torch.compile(step, fullgraph=True, dynamic=False)
+        self.compiled: Callable[..., Any] | None = torch.compile(step, fullgraph=True, dynamic=False, options=OPTIONS)
         self.adams: list[TraceableAdam] | None = None
 
     def __call__(self, state: Any, *arguments: Any) -> Any:

@@ -52,6 +52,15 @@ def test_fine_tuning_starts_from_the_sources_networks_and_flags(script):
     assert contents(source) == before
 
 
+@pytest.mark.parametrize("rollouts", [1, 2])
+def test_ppo_fine_tunes_the_critic_for_one_update_before_the_actor(rollouts):
+    source = train(ppo, env_id="Pendulum-v1")
+    tuned = ppo.train(ppo.Args(init_from=source, total_timesteps=32 * rollouts, eval_episodes=0))
+    old, new = saved_state(source)["agent"], saved_state(tuned)["agent"]
+    assert not same(old["critic.0.weight"], new["critic.0.weight"])
+    assert same(old["actor.0.weight"], new["actor.0.weight"]) == (rollouts == 1)
+
+
 def test_a_fine_tuned_run_resumes_exactly_without_its_source(script):
     source = train(script, env_id="Hopper-v5", anneal_lr=False)
     whole, resumed = (
