@@ -68,6 +68,7 @@ ALGORITHM = "ppo"
 
 # ======== 1. Flags ========
 # Count, Fraction and the like are ints and floats with a range. Section 6 defines them.
+# In Args, the comment after a flag is its --help, and one on a line of its own begins a group.
 
 
 @dataclass(kw_only=True)
@@ -100,13 +101,13 @@ class Args:
     num_envs: Size = 32  # Copies of the task, stepped together. If you set only --num-steps, 2048 / that.
     num_steps: Count | None = None  # Steps per env in a rollout; left out, 2048 / num-envs.
     stagger_envs: bool = True  # Cut early episodes short, so that the envs do not all reset together.
-    correlated_steps: Whole = 65_536  # For up to this many transitions, every other env's noise changes slowly.
+    correlated_steps: Whole = 65_536  # For up to this many transitions, the noise of half the envs changes slowly.
     wait_for_reward: bool = True  # Make no update before the first reward that is not 0.
     num_minibatches: Count = 4  # Gradient steps per epoch.
     update_epochs: Size = 4  # Passes over each rollout.
     target_kl: Positive | None = None  # Skip the remaining epochs once one ends with an approximate KL above this.
     learning_rate: NonNegative = 1e-3  # Adam's step size.
-    anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
+    anneal_lr: bool = True  # Lower the learning rate and --steer-kl linearly to 0 over the budget.
     steer_kl: NonNegative = 0.1  # Steer the actor's learning rate towards this KL per update; 0 turns it off.
     soap: bool = True  # Take Adam's steps in the eigenbasis of each weight matrix's gradients.
     weight_decay: NonNegative = 0.2  # Each step multiplies the weight matrices by 1 - this x the learning rate.
@@ -159,8 +160,9 @@ class Args:
     torch_deterministic: bool = True  # Ask cuDNN for repeatable kernels.
 
     def __new__(cls, **flags: Any) -> Args:
+        """Notes which flags were passed. `settle_flags` takes the others from the preset."""
         args = super().__new__(cls)
-        vars(args)["given"] = set(flags)  # The flags that were passed, which beat the preset.
+        vars(args)["given"] = set(flags)
         return args
 
     def __post_init__(self) -> None:
@@ -169,9 +171,11 @@ class Args:
         settle_flags(self)
         if "gamma" in given_flags(self) and "extend_horizon" not in given_flags(self):
             self.extend_horizon = False
-        # Whichever of the two was left out keeps the rollout at 2048 transitions. The reference keeps its one env.
+        if self.objective == "adaptive-kl" and "steer_kl" not in given_flags(self):
+            self.steer_kl = 0.0  # Two controllers would pull the same KL towards different targets.
+        # Whichever of num_envs and num_steps was left out is Derived, to keep the rollout at 2048 transitions.
         if not envs_are_chosen and self.preset == "fast":
-            self.num_envs = Derived(math.ceil(2048 / chosen_steps) if chosen_steps else 32)
+            self.num_envs = Derived(math.ceil(2048 / chosen_steps) if chosen_steps else Args.num_envs)
         if not chosen_steps:
             self.num_steps = Derived(math.ceil(2048 / self.num_envs))
         if self.batch_size < 2 * self.num_minibatches and not (self.resume or self.evaluate):
@@ -228,7 +232,8 @@ REFERENCE = {  # --preset reference
 def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
     """One copy of the task, for training, evaluation or video."""
     env = open_task(args.env_id, args.env_kwargs | kwargs)
-    # Add wrappers of your own here. They apply to evaluation too, and their state is not saved.
+    # Add wrappers of your own here. They see the task's own observations and rewards, before `Features` and any
+    # scaling. They apply to evaluation too, and their state is not saved.
     for name in args.wrappers:
         with explained(f"--wrappers {name} must be the module:name of a callable from env to env"):
             env = pkgutil.resolve_name(name)(env)
@@ -271,7 +276,7 @@ class Features(gym.Wrapper[Any, Any, Any, Any]):
             self.seen = newest
         else:
             newest = np.append(flat(self.action_space, action), newest)
-            self.seen = np.append(self.seen[len(newest) :], newest)
+            self.seen = np.append(self.seen[len(newest) :], newest)  # The oldest observation and action drop out.
         return self.seen, np.asarray(reward, float).item(), bool(terminated), bool(truncated), info
 
 
@@ -300,7 +305,7 @@ def read_spaces(env: gym.Env[Any, Any], args: Args) -> Spaces:
     if (actions.low == actions.high).all():
         raise UserError(f"no action of {args.env_id} can move, as low equals high: give each actuator a ctrlrange")
     # The bounds are rounded inwards, so that an action that is clipped in float32 is never outside them.
-    low = [-round_bound_down(-bound) for bound in actions.low.ravel().tolist()]
+    low = [-round_bound_down(-bound) for bound in actions.low.ravel().tolist()]  # Negating twice rounds up.
     high = [round_bound_down(bound) for bound in actions.high.ravel().tolist()]
     obs_dim = gym.spaces.flatdim(env.observation_space) * args.obs_history + len(low) * (args.obs_history - 1)
     return Spaces(obs_dim, actions.shape, low, high)
@@ -347,6 +352,7 @@ class RunningMoments(nn.Module):
         from_old_mean = rows - self.mean
         self.mean.add_(from_old_mean.sum(0) / self.count)
         from_new_mean = rows - self.mean
+        # The same as var = (old count × var + Σ from_old_mean × from_new_mean) / count.
         self.var.add_((from_old_mean * from_new_mean - self.var).sum(0) / self.count)
 
     def forget(self, guess_of_mean: Tensor) -> None:
@@ -358,6 +364,17 @@ class RunningMoments(nn.Module):
         """The standard deviation, however small. For a constant, which has none, it is max(|mean|, 1)."""
         std = self.var.clamp(min=0).sqrt()
         return torch.where(std > self.ROUNDING * self.mean.abs(), std, self.mean.abs().clamp(min=1))
+
+
+def usual_distance(distances: Tensor, counts: Tensor) -> Tensor:
+    """In each column, the 99th percentile of the `counts` largest distances.  [B, features], [features] -> [features]
+
+    The rest are 0. Leaving them out lets a rare cue set its own scale.
+    """
+    last_rank = (counts - 1).clamp(min=0)
+    to_skip = last_rank - (0.99 * last_rank.double()).long()  # The top 1%.
+    largest_first = distances.topk(int(to_skip.max()) + 1, dim=0).values  # Far cheaper than sorting them all.
+    return largest_first.gather(0, to_skip[None])[0]
 
 
 class ObsNormalizer(RunningMoments):
@@ -394,20 +411,17 @@ class ObsNormalizer(RunningMoments):
             self.add_window(is_first, is_full, step)
 
     def add_window(self, is_first: bool, is_full: bool, step: int) -> None:
-        """Clamp the window to its median ± 10 usual distances, and add it to the statistics."""
+        """Clamp the window to its median ± 10 usual distances, or 10 std if that is wider, and add it."""
         rows = torch.cat(self.window)
         median = rows.median(0).values
         if is_first:
             self.forget(median)
         distances = (rows - median).abs()
-        moves = (distances > self.ROUNDING * median.abs()).sum(0)  # Rows where a feature is off its median.
-        # The usual distance is the 99th percentile among those, so that a rare cue sets its own scale.
-        last_rank = (moves - 1).clamp(min=0)
-        to_skip = last_rank - (0.99 * last_rank.double()).long()
-        largest = distances.topk(int(to_skip.max()) + 1, dim=0).values  # Far cheaper than sorting them all.
-        usual = torch.where(moves > 0, largest.gather(0, to_skip[None])[0], self.last_usual)
-        smaller_usual = torch.minimum(usual, self.last_usual)  # A burst of glitches passes for usual in its own window.
-        limit = 10 * torch.maximum(smaller_usual, self.var.abs().sqrt())
+        moves = (distances > self.ROUNDING * median.abs()).sum(0)  # For each feature, the rows off its median.
+        usual = torch.where(moves > 0, usual_distance(distances, moves), self.last_usual)
+        # A burst of glitches would widen its own window's limit, so the last window's counts if it is narrower.
+        narrower = torch.minimum(usual, self.last_usual)
+        limit = 10 * torch.maximum(narrower, self.var.abs().sqrt())
         self.add(rows.clamp(median - limit, median + limit))
         self.scale.copy_(1 / self.spread())
         if is_full:
@@ -429,7 +443,7 @@ class ObsNormalizer(RunningMoments):
 class RewardScaler(RunningMoments):
     """reward / max(the spread of the discounted return, peak). Subtracting a mean would change the best policy.
 
-    The `peak` is the fifth largest reward so far. What lies beyond 3 peaks is compressed, so that a glitch counts for
+    The `peak` is the fifth largest |reward| so far. What lies beyond 3 peaks is compressed, so that a glitch counts for
     little, while a rare reward that keeps coming counts in full.
     """
 
@@ -437,7 +451,7 @@ class RewardScaler(RunningMoments):
         super().__init__(1)
         self.enabled = args.norm_reward
         self.clip = args.reward_clip
-        self.gamma = args.gamma
+        self.gamma = args.gamma  # Even under a longer Horizon, so that the scale stays the same.
         self.running = nn.Buffer(torch.zeros(args.num_envs, dtype=torch.float64))
         self.largest = nn.Buffer(torch.zeros(5, dtype=torch.float64))
         self.peak = nn.Buffer(torch.tensor(1e-100, dtype=torch.float64))
@@ -449,7 +463,8 @@ class RewardScaler(RunningMoments):
             return rewards
         if self.clip:  # The textbook's way.
             return (rewards * self.scale.float()).clamp(-self.clip, self.clip)
-        return soft_clip(rewards.double() * self.scale, 3 * (self.peak * self.scale).item()).float()
+        scaled_peak = (self.peak * self.scale).item()
+        return soft_clip(rewards.double() * self.scale, 3 * scaled_peak).float()
 
     def update(self, rewards: Tensor, ended: Tensor, step: int) -> None:
         """Both [T, N]."""
@@ -467,7 +482,7 @@ class RewardScaler(RunningMoments):
     def update_peak(self, rewards: Tensor, step: int) -> None:
         sizes = rewards.abs().amax(dim=1)  # One for each step: a glitch in all envs at once is still one glitch.
         self.largest.copy_(torch.cat([self.largest, sizes]).topk(5).values)
-        peak = self.largest[self.largest > 0].min()
+        peak = self.largest[self.largest > 0].min()  # The fifth largest, once there are five.
         if peak < self.peak / 10:  # The first rewards were outliers, so restart the statistics.
             self.forget(torch.zeros(1))
             self.running.zero_()
@@ -496,26 +511,31 @@ class Horizon:
 
     Such a habit is hard to lose, so a long task begins with γ = 1 - 0.1 / time limit, on trial. It keeps that if in 20
     of its first 32 episodes the first tenth pays more per step than the rest, and if no episode ever terminates.
+    Meanwhile `estimate_advantages` takes the mean off the rewards, which would change what a termination is worth.
     """
 
     def __init__(self, args: Args, time_limit: int | None) -> None:
         self.limit = time_limit or 0
-        self.is_long = args.extend_horizon and self.limit >= 10 and 1 - 1 / self.limit > args.gamma
+        outlasts_gamma = self.limit >= 10 and 1 - 1 / self.limit > args.gamma  # γ sees 1 / (1 - γ) steps ahead.
+        self.is_long = args.extend_horizon and outlasts_gamma
         self.sums = np.zeros((args.num_envs, 2))  # Of each env's rewards: in the first tenth, and in the rest.
         self.faded: list[bool] = []  # For each episode of the trial.
+        self.has_terminated = False
 
     def update(self, lengths: np.ndarray, rewards: Tensor, terminated: Tensor) -> None:
         """One step of every env. `lengths` are those of the episodes before the step. All [N]."""
-        if self.is_long and terminated.any():  # Centred rewards would change what an ending is worth.
+        if terminated.any():
+            self.has_terminated = True
             self.is_long = False
         if not self.is_long or len(self.faded) >= 32:
             return
         tenth = self.limit // 10
         self.sums[lengths == 0] = 0
-        self.sums[np.arange(len(lengths)), (lengths >= tenth).astype(int)] += rewards.numpy(force=True)
+        column = np.where(lengths < tenth, 0, 1)
+        self.sums[np.arange(len(lengths)), column] += rewards.numpy(force=True)
         for early, late in self.sums[lengths == self.limit - 1]:
             self.faded.append(bool(early / tenth > late / (self.limit - tenth)))
-        self.is_long = self.faded[:32].count(False) <= 12
+        self.is_long = self.faded[:32].count(False) <= 32 - 20  # So long as 20 can still fade.
 
     def inherit(self, state: dict[str, Any]) -> None:
         """For --init-from: a trained policy no longer shows the signs, so the verdict of its own run stands."""
@@ -625,14 +645,14 @@ def gaussian_entropy(log_std: Tensor) -> Tensor:
 
 def gaussian_kl(old_mean: Tensor, old_log_std: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
     """KL(old ‖ new) = Σ [log σ/σ₀ + (σ₀² + (μ₀ - μ)²) / 2σ² - ½].  [B, A], [A], [B, A], [A] -> [B]"""
-    variance_ratio = (torch.exp(2 * old_log_std) + (old_mean - mean).square()) * torch.exp(-2 * log_std)
-    return (log_std - old_log_std + 0.5 * (variance_ratio - 1)).sum(-1)
+    scaled_error = (torch.exp(2 * old_log_std) + (old_mean - mean).square()) * torch.exp(-2 * log_std)
+    return (log_std - old_log_std + 0.5 * (scaled_error - 1)).sum(-1)
 
 
 def next_noise(noise: Tensor, correlated: bool) -> Tensor:
-    """ξ ← ρ ξ + √(1 - ρ²) N(0, 1), with ρ = 0.9 in every other env if `correlated`, and else 0.  [N, A] -> [N, A]
+    """ξ ← ρ ξ + √(1 - ρ²) N(0, 1), with ρ = 0.9 in envs 0, 2, 4... if `correlated`, and else 0.  [N, A] -> [N, A]
 
-    Each draw is still N(0, 1). But pushes that last add up to a journey, where independent ones cancel.
+    Each draw is still N(0, 1). But noise that keeps its direction explores further, where independent draws cancel.
     """
     fresh = torch.randn_like(noise)
     if correlated:
@@ -640,9 +660,10 @@ def next_noise(noise: Tensor, correlated: bool) -> Tensor:
     return fresh
 
 
-def choose_lambda(action_dim: int) -> float:
-    """Lower with more actions, since each later step in an advantage brings in the noise of them all."""
-    return 0.95 if action_dim <= 6 else 0.8
+def choose_lambda(action_dim: int, horizon: Horizon) -> float:
+    """A high λ sees a fall or a stall before the critic has learned to. It also lets in every later action's noise."""
+    consequences_come_late = horizon.has_terminated or horizon.is_long
+    return 0.95 if consequences_come_late and action_dim <= 6 else 0.8
 
 
 def compute_gae(
@@ -695,7 +716,10 @@ def adapt_kl_coef(kl_coef: float, kl: float, kl_target: float) -> float:
 
 
 def steer_boost(boost: float, kl: float, wanted_kl: float) -> float:
-    """The actor's rate over --learning-rate. As KL ∝ rate², the fourth root goes half of the way to the wanted KL."""
+    """The next factor on the actor's learning rate.
+
+    As KL ∝ rate², a square root would reach the wanted KL at once. One KL is noisy, so a fourth root goes half way.
+    """
     change = (wanted_kl / max(kl, 1e-12)) ** 0.25
     change = min(max(change, 0.6), 1.2)
     return min(max(boost * change, 0.001), 3)
@@ -729,7 +753,7 @@ class Soap:
             weight.copy_(before + left @ (weight - before) @ right.T)
 
     def renew_bases(self) -> None:
-        """And carry Adam's two averages over into them."""
+        """Find new bases, and turn Adam's averages into them. Those of squares take the squares of the turn."""
         for weight, moments, (left, right) in zip(self.weights, self.moments, self.bases, strict=True):
             if averages := self.adam.state.get(weight):
                 new_left, new_right = (torch.linalg.eigh(moment.double()).eigenvectors.float() for moment in moments)
@@ -781,7 +805,8 @@ def stagger(state: TrainState, ended: Tensor) -> Tensor:
     With a time limit, that is episode 0. With none, episode 0 shows the length, if all end together, and 1 is cut.
     """
     envs = state.envs
-    if not state.episode_length and ended.all() and set(envs.episodes) == {1}:
+    first_episodes_ended_together = ended.all() and set(envs.episodes) == {1}
+    if not state.episode_length and first_episodes_ended_together:
         state.episode_length = envs.finished[-1]["length"]
     episode_to_cut = 0 if envs.time_limit else 1
     cut = []
@@ -797,7 +822,7 @@ def stagger(state: TrainState, ended: Tensor) -> Tensor:
 def collect(state: TrainState, args: Args) -> Rollout:
     """Only the actor runs at each step: values and log-probabilities are cheaper in one batch afterwards."""
     agent, envs = state.agent, state.envs
-    length = args.batch_size // args.num_envs
+    length = args.batch_size // args.num_envs  # --num-steps
     steps, lengths, noise = [], [], state.noise
     pending_obs = []  # With few envs, the normaliser gets 32 observations at a time, which is cheaper.
     with torch.inference_mode():  # Less overhead per call than no_grad.
@@ -808,7 +833,8 @@ def collect(state: TrainState, args: Args) -> Rollout:
                 agent.normalize.update(torch.cat(pending_obs), envs.global_step)
                 pending_obs.clear()
             obs = agent.normalize(envs.obs)
-            is_early = envs.global_step < args.correlated_steps and min(envs.episodes) < 3  # Falls soon end it.
+            # Where episodes are short, as when a robot keeps falling, three in each env are enough.
+            is_early = envs.global_step < args.correlated_steps and min(envs.episodes) < 3
             noise = next_noise(noise, correlated=is_early and not args.init_from)
             actions = agent.sample(obs, noise)  # Stored as drawn, so the ratio starts at 1. The env's copy is clipped.
             lengths.append(np.array(envs.lengths))
@@ -830,9 +856,11 @@ def collect(state: TrainState, args: Args) -> Rollout:
 def estimate_advantages(state: TrainState, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """Advantages and value targets under the present critic, flattened to [T × N]."""
     agent, gamma = state.agent, state.horizon.gamma(args)
-    gae_lambda = choose_lambda(state.envs.spaces.action_dim) if args.gae_lambda is None else args.gae_lambda
+    gae_lambda = args.gae_lambda
+    if gae_lambda is None:
+        gae_lambda = choose_lambda(state.envs.spaces.action_dim, state.horizon)
     values = agent.value(rollout.obs.flatten(0, 1)).view_as(rollout.rewards)
-    # V(sₜ₊₁) is already in the next row, except at a time limit and in the last row.
+    # V(sₜ₊₁) is already in the next row, except at a truncation and in the last row. GAE masks terminations.
     next_values = values.roll(-1, dims=0)
     needs_own_value = rollout.truncated.clone()
     needs_own_value[-1] = True
@@ -960,7 +988,7 @@ class TrainState:
         require_memory(args.batch_size * per_transition, "a rollout", "lower --num-steps or --num-envs")
         agent = Agent(args, envs.spaces).to(envs.device).eval()
         actor_weights = [*agent.trunk.parameters(), *agent.actor.parameters()]
-        other_weights = [weight for weight in agent.parameters() if weight not in set(actor_weights)]
+        other_weights = [weight for weight in agent.parameters() if weight not in set(actor_weights)]  # Critic, σ.
         betas = (0.9, 0.99 if args.soap else 0.999)  # Under SOAP, Adam must forget as fast as the bases change.
         optimizer = torch.optim.Adam(other_weights, lr=args.learning_rate, betas=betas, eps=1e-5, fused=True)
         optimizer.add_param_group({"params": actor_weights})
@@ -988,7 +1016,7 @@ def train(args: Args) -> Path:
                 remaining = 1 - envs.global_step / args.budget if args.anneal_lr else 1
                 learning_rate = args.learning_rate * remaining
                 actor_rate = args.learning_rate * state.boost if args.steer_kl else learning_rate
-                if args.init_from and not state.optimizer.state:  # Adam's first steps would wreck a trained policy.
+                if args.init_from and not state.optimizer.state:  # Adam's first steps would wreck a trained actor.
                     actor_rate = 0.0
                 state.optimizer.param_groups[0]["lr"] = learning_rate
                 state.optimizer.param_groups[1]["lr"] = actor_rate
@@ -1240,7 +1268,9 @@ def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
         given[name] = saved[name] | given.get(name, {})
         for key, value in given[name].items():
             path = find_file(str(value), config["cwd"])
-            if path and Path(path).name == Path(str(saved[name].get(key))).name:  # The same file, by another path.
+            if (
+                path and Path(path).name == Path(str(saved[name].get(key))).name
+            ):  # A file of the same name may have moved.
                 given[name][key] = saved[name][key] = path
     for name, value in given.items():
         if value != saved[name] and name not in OPERATING_FLAGS | changeable:
@@ -1399,7 +1429,7 @@ class Env:
             for action in record[1]:
                 if not self.ended:
                     self.step(action)
-        return self.obs * math.nan if self.ended else self.obs
+        return self.obs * math.nan if self.ended else self.obs  # NaN equals no saved observation.
 
 
 class EnvGroup:
@@ -1454,7 +1484,8 @@ class Envs:
         require_not_diverged(self.global_step, {"the policy's action": actions})
         self.actions.append(actions.numpy(force=True).copy())
         self.failed = True  # Until the step has gone well.
-        *columns, obs, results = zip(*self.group.call("step_and_reset", self.actions[-1]), strict=True)
+        by_env = self.group.call("step_and_reset", self.actions[-1])
+        *columns, obs, results = zip(*by_env, strict=True)
         next_obs, rewards, terminated, truncated = map(np.array, columns)
         rewards = rewards.astype(np.float32)
         require_finite(self.global_step, {"an observation": next_obs, "a reward": rewards})
@@ -1531,7 +1562,8 @@ def open_envs(args: Args) -> Iterator[Envs]:
             raise UserError(f"{reason}. To train on one copy, give --num-envs 1 --eval-episodes 0")
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.empty(30 << 20, dtype=torch.uint8)  # For speed: once glibc has freed a large block, it keeps its heap.
+    # For speed: once glibc has freed a large block, it reuses memory where it would hand it back to the system.
+    torch.empty(30_000_000, dtype=torch.uint8)
     with contextlib.ExitStack() as cleanup, seeded(args.seed):
         torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which a CPU handles very slowly.
         cleanup.callback(torch.set_flush_denormal, False)
@@ -1860,7 +1892,8 @@ class Logger:
         if episode["success"] is not None or progress.last_successes:
             progress.last_successes = [*progress.last_successes[-99:], bool(episode["success"])]
             values["charts/success_rate"] = sum(progress.last_successes) / len(progress.last_successes)
-        # In a long run, episodes of a few steps would swell the file. So log only those that span a `stride`.
+        # In a long run, episodes of a few steps would swell the file. So only every stride-th step counts,
+        # and an episode is logged if it had such a step.
         stride = min(10, math.ceil(args.budget / 100_000))
         if (step // args.num_envs) % stride < episode["length"]:
             self.log(values, step - args.num_envs + 1 + episode["env"])  # TensorBoard keeps one point for each step.
@@ -1935,12 +1968,12 @@ class Run:
         self.memory = self.envs.snapshot(), statistics, torch.get_rng_state()
 
     def save_if_whole(self) -> None:
-        envs, statistics, rng = self.memory
-        if self.envs.failed:
-            vars(self.envs).update(envs)
+        snapshot, statistics, rng = self.memory
+        if self.envs.failed:  # In the middle of collecting, so go back to the last tick.
+            vars(self.envs).update(snapshot)
             self.state.agent.normalize.load_state_dict(statistics)
             torch.set_rng_state(rng)
-        if self.envs.global_step == envs["global_step"]:
+        if self.envs.global_step == snapshot["global_step"]:
             self.save()
             self.bar.close()
             command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
@@ -2088,7 +2121,8 @@ def open_run(args: Args, state: TrainState, plan: str) -> Iterator[Run]:
         cleanup.callback(run.bar.close)
         run.remember()
         try:
-            last = progress.evaluation["global_step"]  # A checkpoint is written before its evaluation.
+            # A checkpoint is written before its evaluation, so that one, or the final one, may still be owed.
+            last = progress.evaluation["global_step"]
             was_cut_short = progress.evaluation_due and last < step
             progress.evaluation_due = was_cut_short or (step == args.budget and last != step)
             run.evaluate_if_due()

@@ -68,6 +68,7 @@ ALGORITHM = "sac"
 
 # ======== 1. Flags ========
 # Count, Fraction and the like are ints and floats with a range. Section 6 defines them.
+# In Args, the comment after a flag is its --help, and one on a line of its own begins a group.
 
 
 @dataclass(kw_only=True)
@@ -101,7 +102,7 @@ class Args:
     updates_per_step: Annotated[float, 1e-6, 1000] = 0.25  # Critic updates per transition.
     policy_frequency: Size = 2  # Critic updates between the actor's turns.
     actor_catch_up: bool = False  # In its turn the actor makes policy-frequency updates, not one.
-    learning_starts: Whole = 5000  # Transitions of uniformly random actions before the first update.
+    learning_starts: Whole = 5000  # Transitions before the first update, of random actions if the policy is new.
     warm_up_hold: Size = 20  # Each of those actions lasts this many steps, on average.
     batch_size: Annotated[int, 1, 10**6] = 256  # Transitions per update.
     policy_lr: NonNegative = 1e-3  # Adam's step size for the actor.
@@ -160,8 +161,9 @@ class Args:
     torch_deterministic: bool = True  # Ask cuDNN for repeatable kernels.
 
     def __new__(cls, **flags: Any) -> Args:
+        """Notes which flags were passed. `settle_flags` takes the others from the preset."""
         args = super().__new__(cls)
-        vars(args)["given"] = set(flags)  # The flags that were passed, which beat the preset.
+        vars(args)["given"] = set(flags)
         return args
 
     def __post_init__(self) -> None:
@@ -194,7 +196,7 @@ REFERENCE = {  # --preset reference
     "critic_layer_norm": False,
     "action_emphasis": 1.0,
     "norm_obs": False,
-    "obs_clip": 10.0,
+    "obs_clip": 10.0,  # The clips are for --norm-obs and --norm-reward, if you add them.
     "norm_reward": False,
     "reward_clip": 10.0,
 }
@@ -206,7 +208,8 @@ REFERENCE = {  # --preset reference
 def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
     """One copy of the task, for training, evaluation or video."""
     env = open_task(args.env_id, args.env_kwargs | kwargs)
-    # Add wrappers of your own here. They apply to evaluation too, and their state is not saved.
+    # Add wrappers of your own here. They see the task's own observations and rewards, before `Features` and any
+    # scaling. They apply to evaluation too, and their state is not saved.
     for name in args.wrappers:
         with explained(f"--wrappers {name} must be the module:name of a callable from env to env"):
             env = pkgutil.resolve_name(name)(env)
@@ -249,7 +252,7 @@ class Features(gym.Wrapper[Any, Any, Any, Any]):
             self.seen = newest
         else:
             newest = np.append(flat(self.action_space, action), newest)
-            self.seen = np.append(self.seen[len(newest) :], newest)
+            self.seen = np.append(self.seen[len(newest) :], newest)  # The oldest observation and action drop out.
         return self.seen, np.asarray(reward, float).item(), bool(terminated), bool(truncated), info
 
 
@@ -278,7 +281,7 @@ def read_spaces(env: gym.Env[Any, Any], args: Args) -> Spaces:
     if (actions.low == actions.high).all():
         raise UserError(f"no action of {args.env_id} can move, as low equals high: give each actuator a ctrlrange")
     # The bounds are rounded inwards, so that an action that is clipped in float32 is never outside them.
-    low = [-round_bound_down(-bound) for bound in actions.low.ravel().tolist()]
+    low = [-round_bound_down(-bound) for bound in actions.low.ravel().tolist()]  # Negating twice rounds up.
     high = [round_bound_down(bound) for bound in actions.high.ravel().tolist()]
     obs_dim = gym.spaces.flatdim(env.observation_space) * args.obs_history + len(low) * (args.obs_history - 1)
     return Spaces(obs_dim, actions.shape, low, high)
@@ -325,6 +328,7 @@ class RunningMoments(nn.Module):
         from_old_mean = rows - self.mean
         self.mean.add_(from_old_mean.sum(0) / self.count)
         from_new_mean = rows - self.mean
+        # The same as var = (old count × var + Σ from_old_mean × from_new_mean) / count.
         self.var.add_((from_old_mean * from_new_mean - self.var).sum(0) / self.count)
 
     def forget(self, guess_of_mean: Tensor) -> None:
@@ -336,6 +340,17 @@ class RunningMoments(nn.Module):
         """The standard deviation, however small. For a constant, which has none, it is max(|mean|, 1)."""
         std = self.var.clamp(min=0).sqrt()
         return torch.where(std > self.ROUNDING * self.mean.abs(), std, self.mean.abs().clamp(min=1))
+
+
+def usual_distance(distances: Tensor, counts: Tensor) -> Tensor:
+    """In each column, the 99th percentile of the `counts` largest distances.  [B, features], [features] -> [features]
+
+    The rest are 0. Leaving them out lets a rare cue set its own scale.
+    """
+    last_rank = (counts - 1).clamp(min=0)
+    to_skip = last_rank - (0.99 * last_rank.double()).long()  # The top 1%.
+    largest_first = distances.topk(int(to_skip.max()) + 1, dim=0).values  # Far cheaper than sorting them all.
+    return largest_first.gather(0, to_skip[None])[0]
 
 
 class ObsNormalizer(RunningMoments):
@@ -372,20 +387,17 @@ class ObsNormalizer(RunningMoments):
             self.add_window(is_first, is_full, step)
 
     def add_window(self, is_first: bool, is_full: bool, step: int) -> None:
-        """Clamp the window to its median ± 10 usual distances, and add it to the statistics."""
+        """Clamp the window to its median ± 10 usual distances, or 10 std if that is wider, and add it."""
         rows = torch.cat(self.window)
         median = rows.median(0).values
         if is_first:
             self.forget(median)
         distances = (rows - median).abs()
-        moves = (distances > self.ROUNDING * median.abs()).sum(0)  # Rows where a feature is off its median.
-        # The usual distance is the 99th percentile among those, so that a rare cue sets its own scale.
-        last_rank = (moves - 1).clamp(min=0)
-        to_skip = last_rank - (0.99 * last_rank.double()).long()
-        largest = distances.topk(int(to_skip.max()) + 1, dim=0).values  # Far cheaper than sorting them all.
-        usual = torch.where(moves > 0, largest.gather(0, to_skip[None])[0], self.last_usual)
-        smaller_usual = torch.minimum(usual, self.last_usual)  # A burst of glitches passes for usual in its own window.
-        limit = 10 * torch.maximum(smaller_usual, self.var.abs().sqrt())
+        moves = (distances > self.ROUNDING * median.abs()).sum(0)  # For each feature, the rows off its median.
+        usual = torch.where(moves > 0, usual_distance(distances, moves), self.last_usual)
+        # A burst of glitches would widen its own window's limit, so the last window's counts if it is narrower.
+        narrower = torch.minimum(usual, self.last_usual)
+        limit = 10 * torch.maximum(narrower, self.var.abs().sqrt())
         self.add(rows.clamp(median - limit, median + limit))
         self.scale.copy_(1 / self.spread())
         if is_full:
@@ -407,15 +419,15 @@ class ObsNormalizer(RunningMoments):
 class RewardScaler(RunningMoments):
     """reward / max(the spread of the discounted return, peak). Subtracting a mean would change the best policy.
 
-    The `peak` is the fifth largest reward so far. What lies beyond 3 peaks is compressed, so that a glitch counts for
-    little, while a rare reward that keeps coming counts in full.
+    The `peak` is the fifth largest |reward| so far. What lies beyond 3 peaks a step is compressed, so that a glitch
+    counts for little, while a rare reward that keeps coming counts in full.
     """
 
     def __init__(self, args: Args) -> None:
         super().__init__(1)
         self.enabled = args.norm_reward
         self.clip = args.reward_clip
-        self.gamma = args.gamma
+        self.gamma = args.gamma  # Even under a longer Horizon, so that the scale stays the same.
         self.n_step = args.n_step  # What is scaled is a sum of up to this many rewards.
         self.running = nn.Buffer(torch.zeros(args.num_envs, dtype=torch.float64))
         self.largest = nn.Buffer(torch.zeros(5, dtype=torch.float64))
@@ -428,8 +440,9 @@ class RewardScaler(RunningMoments):
             return rewards
         if self.clip:  # The textbook's way.
             return (rewards * self.scale.float()).clamp(-self.clip, self.clip)
-        unit = self.peak / 10  # So 3 peaks are 30 units. The logarithm must be slow, as a glitch is replayed.
-        compressed = unit * soft_clip(rewards.double() / unit, 30 * self.n_step)
+        unit = self.peak / 10  # A small unit flattens the logarithm, as replay shows a glitch many times.
+        limit = 30 * self.n_step  # 3 peaks for each reward in the sum.
+        compressed = unit * soft_clip(rewards.double() / unit, limit)
         return (compressed * self.scale).float()
 
     def update(self, rewards: Tensor, ended: Tensor, step: int) -> None:
@@ -448,7 +461,7 @@ class RewardScaler(RunningMoments):
     def update_peak(self, rewards: Tensor, step: int) -> None:
         sizes = rewards.abs().amax(dim=1)  # One for each step: a glitch in all envs at once is still one glitch.
         self.largest.copy_(torch.cat([self.largest, sizes]).topk(5).values)
-        peak = self.largest[self.largest > 0].min()
+        peak = self.largest[self.largest > 0].min()  # The fifth largest, once there are five.
         if peak < self.peak / 10:  # The first rewards were outliers, so restart the statistics.
             self.forget(torch.zeros(1))
             self.running.zero_()
@@ -476,13 +489,15 @@ class Horizon:
     """Looks ahead to the time limit once a run proves short-sighted, in a task that only the time limit ends.
 
     A short-sighted policy takes a quick gain and then stalls. The sign of that is 16 episodes in a row whose first
-    tenth paid more per step than their rest. Then γ becomes 1 - 1 / time limit.
+    tenth paid more per step than their rest. Then γ becomes 1 - 1 / time limit. One termination undoes that for good,
+    since `centre_targets` shifts the rewards, which would change what a termination is worth.
     """
 
     def __init__(self, args: Args, time_limit: int | None) -> None:
         self.gamma = self.first_gamma = args.gamma
         self.limit = time_limit or 0
-        self.watching = args.extend_horizon and self.limit >= 10 and 1 - 1 / self.limit > args.gamma
+        outlasts_gamma = self.limit >= 10 and 1 - 1 / self.limit > args.gamma  # γ sees 1 / (1 - γ) steps ahead.
+        self.watching = args.extend_horizon and outlasts_gamma
         self.sums = np.zeros((args.num_envs, 2))  # Of each env's rewards: in the first tenth, and in the rest.
         self.streak = 0
 
@@ -490,14 +505,16 @@ class Horizon:
         """One step of every env. `lengths` are those of the episodes before the step. All [N]."""
         if not self.watching:
             return
-        if terminated.any():  # A long horizon needs centred rewards, and those would change what an ending is worth.
+        if terminated.any():
             self.gamma, self.watching = self.first_gamma, False
             return
         tenth = self.limit // 10
         self.sums[lengths == 0] = 0
-        self.sums[np.arange(len(lengths)), (lengths >= tenth).astype(int)] += rewards.numpy(force=True)
+        column = np.where(lengths < tenth, 0, 1)
+        self.sums[np.arange(len(lengths)), column] += rewards.numpy(force=True)
         for early, late in self.sums[lengths == self.limit - 1]:
-            self.streak = self.streak + 1 if early / tenth > late / (self.limit - tenth) else 0
+            faded = early / tenth > late / (self.limit - tenth)
+            self.streak = self.streak + 1 if faded else 0
             if self.streak == 16 and self.gamma == self.first_gamma:
                 self.gamma = 1 - 1 / self.limit
                 say(f"rewards fade within each episode, so gamma is now {self.gamma:g} (--no-extend-horizon keeps it)")
@@ -563,7 +580,8 @@ class Agent(nn.Module):
     def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log_std of u. A tanh bounds log_std, since a clamp would stop its gradient."""
         mean, raw = self.actor(obs).chunk(2, dim=-1)
-        return mean, LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) / 2 * (torch.tanh(raw + self.offset) + 1)
+        half_range = (LOG_STD_MAX - LOG_STD_MIN) / 2
+        return mean, LOG_STD_MIN + half_range * (torch.tanh(raw + self.offset) + 1)
 
     def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Actions and their log-probabilities."""
@@ -625,7 +643,10 @@ def compute_q_target(
 
 
 def centre_targets(y: Tensor, next_q: Tensor, discounts: Tensor, gamma: Tensor, first_gamma: float) -> Tensor:
-    """y with (γ - γ₀) mean Q′ taken off each of its rewards, so that a longer horizon does not inflate the mean Q."""
+    """Raising the discount from γ₀ to γ adds (γ - γ₀) Q′ to each step. Take its mean off again, so Q keeps its size.
+
+    This changes nothing until `Horizon` raises γ.
+    """
     steps = (1 - discounts) / (1 - gamma).clamp(min=1e-9)  # 1 + γ + ... + γⁿ⁻¹
     return y - steps * (gamma - first_gamma) * next_q.mean()
 
@@ -735,7 +756,8 @@ class ReplayBuffer:
         discounts = np.full(len(slots), gamma, np.float32)
         for _ in range(args.n_step - 1):
             ages = (self.added - 1 - last) % len(self.rows)
-            goes_on = ~self.ended[last] & (ages >= args.num_envs)  # The next step is of this episode, and stored.
+            next_is_stored = ages >= args.num_envs  # An env's next step is num_envs slots further on.
+            goes_on = ~self.ended[last] & next_is_stored
             last = np.where(goes_on, (last + args.num_envs) % len(self.rows), last)
             sums = sums + goes_on * discounts * rewards[last, 0]
             discounts[goes_on] *= gamma
@@ -796,7 +818,8 @@ class PrioritizedBuffer(ReplayBuffer):
             nodes = 16 * nodes + children
         priorities = self.levels[0].ravel()[nodes]
         exponent = self.importance_exponent + (1 - self.importance_exponent) * progress
-        return nodes, torch.from_numpy((priorities.min() / priorities) ** exponent).float()
+        weights = (priorities.min() / priorities) ** exponent  # The same as P^-b over its largest.
+        return nodes, torch.from_numpy(weights).float()
 
     def record_errors(self, slots: np.ndarray, td_errors: Tensor) -> None:
         priorities = (td_errors.cpu().numpy() + 1e-6) ** self.priority_exponent
@@ -816,7 +839,7 @@ class PrioritizedBuffer(ReplayBuffer):
 def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
     """Uniform, and drawn anew with probability 1 / hold or at an episode's start.  [N, A], [N] -> [N, A]
 
-    Pushes that last add up to a journey, where independent ones cancel.
+    A held action explores further than independent ones, which cancel.
     """
     fresh = torch.empty_like(last).uniform_(-1, 1)
     if hold == 1:
@@ -838,6 +861,7 @@ def collect(state: TrainState, args: Args) -> None:
     next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))
     state.actions = actions
     state.horizon.update(lengths, rewards, terminated)
+    # Only the statistics change here. Rewards are stored raw, and scaled in gradient_step.
     agent.scale_reward.update(rewards[None], (terminated | truncated)[None], envs.global_step)
     state.buffer.add(Transitions(obs, actions, next_obs, rewards, terminated), truncated)
 
@@ -878,9 +902,10 @@ def update_actor(state: TrainState, obs: Tensor, weights: Tensor, args: Args) ->
         temperature_loss = alpha_loss(state.log_alpha, log_pi, state.target_entropy)
         parts["alpha_loss"] = temperature_loss.detach()
         loss = loss + temperature_loss
-    own_weights = [weight for group in state.actor_optimizer.param_groups for weight in group["params"]]
+    # Only this optimiser's parameters get gradients, which saves computing the critics'. Add a new network to it.
+    parameters = [parameter for group in state.actor_optimizer.param_groups for parameter in group["params"]]
     state.actor_optimizer.zero_grad()
-    loss.backward(inputs=[weight for weight in own_weights if weight.requires_grad])  # The critics' would be waste.
+    loss.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
     clip_and_step(state.actor_optimizer, args)
     return parts
 
@@ -900,7 +925,7 @@ def gradient_step(
 ) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
     """One step of the critics and, in their turns, of the actor and the targets.  -> as `update_critics`
 
-    A network is in training mode only during its own step, which matters once it has dropout or batch norm.
+    For dropout or batch norm, the actor is in training mode only in its own step, and the critics at all other times.
     """
     agent, critics = state.agent, state.critics
     obs, next_obs = agent.normalize(raw.obs), agent.normalize(raw.next_obs)
@@ -1022,7 +1047,8 @@ def train(args: Args) -> Path:
                     state.actor_optimizer.param_groups[0]["lr"] = args.policy_lr * (1 - progress)
                     state.critic_optimizer.param_groups[0]["lr"] = args.q_lr * (1 - progress)
                 collect(state, args)
-                updates_due = int((envs.global_step - args.learning_starts) * args.updates_per_step + 1e-6)  # Rounding.
+                steps_since_warm_up = envs.global_step - args.learning_starts
+                updates_due = int(steps_since_warm_up * args.updates_per_step + 1e-6)  # So that 2.9999999 is 3.
                 while state.updates < updates_due:
                     update(state, args, progress, take_step)
                 if run.crossed(args.clear_buffer_every):
@@ -1266,7 +1292,9 @@ def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
         given[name] = saved[name] | given.get(name, {})
         for key, value in given[name].items():
             path = find_file(str(value), config["cwd"])
-            if path and Path(path).name == Path(str(saved[name].get(key))).name:  # The same file, by another path.
+            if (
+                path and Path(path).name == Path(str(saved[name].get(key))).name
+            ):  # A file of the same name may have moved.
                 given[name][key] = saved[name][key] = path
     for name, value in given.items():
         if value != saved[name] and name not in OPERATING_FLAGS | changeable:
@@ -1425,7 +1453,7 @@ class Env:
             for action in record[1]:
                 if not self.ended:
                     self.step(action)
-        return self.obs * math.nan if self.ended else self.obs
+        return self.obs * math.nan if self.ended else self.obs  # NaN equals no saved observation.
 
 
 class EnvGroup:
@@ -1480,7 +1508,8 @@ class Envs:
         require_not_diverged(self.global_step, {"the policy's action": actions})
         self.actions.append(actions.numpy(force=True).copy())
         self.failed = True  # Until the step has gone well.
-        *columns, obs, results = zip(*self.group.call("step_and_reset", self.actions[-1]), strict=True)
+        by_env = self.group.call("step_and_reset", self.actions[-1])
+        *columns, obs, results = zip(*by_env, strict=True)
         next_obs, rewards, terminated, truncated = map(np.array, columns)
         rewards = rewards.astype(np.float32)
         require_finite(self.global_step, {"an observation": next_obs, "a reward": rewards})
@@ -1557,7 +1586,8 @@ def open_envs(args: Args) -> Iterator[Envs]:
             raise UserError(f"{reason}. To train on one copy, give --num-envs 1 --eval-episodes 0")
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.empty(30 << 20, dtype=torch.uint8)  # For speed: once glibc has freed a large block, it keeps its heap.
+    # For speed: once glibc has freed a large block, it reuses memory where it would hand it back to the system.
+    torch.empty(30_000_000, dtype=torch.uint8)
     with contextlib.ExitStack() as cleanup, seeded(args.seed):
         torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which a CPU handles very slowly.
         cleanup.callback(torch.set_flush_denormal, False)
@@ -1886,7 +1916,8 @@ class Logger:
         if episode["success"] is not None or progress.last_successes:
             progress.last_successes = [*progress.last_successes[-99:], bool(episode["success"])]
             values["charts/success_rate"] = sum(progress.last_successes) / len(progress.last_successes)
-        # In a long run, episodes of a few steps would swell the file. So log only those that span a `stride`.
+        # In a long run, episodes of a few steps would swell the file. So only every stride-th step counts,
+        # and an episode is logged if it had such a step.
         stride = min(10, math.ceil(args.budget / 100_000))
         if (step // args.num_envs) % stride < episode["length"]:
             self.log(values, step - args.num_envs + 1 + episode["env"])  # TensorBoard keeps one point for each step.
@@ -1961,12 +1992,12 @@ class Run:
         self.memory = self.envs.snapshot(), statistics, torch.get_rng_state()
 
     def save_if_whole(self) -> None:
-        envs, statistics, rng = self.memory
-        if self.envs.failed:
-            vars(self.envs).update(envs)
+        snapshot, statistics, rng = self.memory
+        if self.envs.failed:  # In the middle of collecting, so go back to the last tick.
+            vars(self.envs).update(snapshot)
             self.state.agent.normalize.load_state_dict(statistics)
             torch.set_rng_state(rng)
-        if self.envs.global_step == envs["global_step"]:
+        if self.envs.global_step == snapshot["global_step"]:
             self.save()
             self.bar.close()
             command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
@@ -2114,7 +2145,8 @@ def open_run(args: Args, state: TrainState, plan: str) -> Iterator[Run]:
         cleanup.callback(run.bar.close)
         run.remember()
         try:
-            last = progress.evaluation["global_step"]  # A checkpoint is written before its evaluation.
+            # A checkpoint is written before its evaluation, so that one, or the final one, may still be owed.
+            last = progress.evaluation["global_step"]
             was_cut_short = progress.evaluation_due and last < step
             progress.evaluation_due = was_cut_short or (step == args.budget and last != step)
             run.evaluate_if_due()

@@ -1,4 +1,4 @@
-"""Steps per second, start-up and memory, beside Stable-Baselines3 and SBX at their defaults. Linux; use a quiet machine.
+"""Steps per second, start-up and memory, beside Stable-Baselines3 and SBX. For a quiet Linux machine.
 
 python benchmarks/speed.py [--tables ppo workers] [--repeats 3]
 

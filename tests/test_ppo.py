@@ -309,12 +309,25 @@ def test_noise_is_correlated_only_for_the_first_steps_and_three_episodes(episode
         assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == pytest.approx(expected, abs=0.12)
 
 
-@pytest.mark.parametrize(("actions", "given", "expected"), [(6, None, 0.95), (7, None, 0.8), (7, 0, 0)])
-def test_lambda_follows_the_number_of_actions_unless_it_is_given(actions, given, expected):
+@pytest.mark.parametrize(("actions", "sign", "given", "expected"), [
+    (6, "has_terminated", None, 0.95), (6, "is_long", None, 0.95), (6, None, None, 0.8),
+    (7, "has_terminated", None, 0.8), (7, None, 0, 0),
+])  # fmt: skip
+def test_lambda_is_high_for_few_actions_with_late_consequences_unless_it_is_given(actions, sign, given, expected):
     flags = {"gae_lambda": given, "gamma": 1, "num_envs": 1, "num_steps": 4, "norm_reward": False}
     state, args = fresh(env_kwargs={"shape": [actions]}, **flags)
     state.agent.value = lambda obs: 0 * obs[..., 0]
-    assert ppo.estimate_advantages(state, ppo.collect(state, args), args)[0][1] == pytest.approx(1 + expected)
+    rollout = ppo.collect(state, args)
+    state.horizon.gamma = lambda _: 1
+    vars(state.horizon).update(has_terminated=sign == "has_terminated", is_long=sign == "is_long")
+    centre = rollout.rewards.mean().item() if sign == "is_long" else 0
+    advantage = ppo.estimate_advantages(state, rollout, args)[0][1]
+    assert advantage == pytest.approx((1 - centre) * (1 + expected))
+
+
+def test_adaptive_kl_is_left_to_steer_the_kl_alone():
+    assert ppo.Args(objective="adaptive-kl").steer_kl == 0 < ppo.Args(objective="fixed-kl").steer_kl
+    assert ppo.Args(objective="adaptive-kl", steer_kl=0.02).steer_kl == 0.02
 
 
 @pytest.mark.parametrize(("boost", "kl", "expected"),
