@@ -45,6 +45,15 @@ def test_one_termination_rules_it_out(script, terminated_in):
     assert gamma_after(script, [FADING] * 51, terminated_in) == script.Args.gamma
 
 
+def test_ppo_remembers_a_termination_under_any_gamma():
+    horizon = ppo.Horizon(ppo.Args(num_envs=1, gamma=0.9), time_limit=None)
+    seen = []
+    for terminated in False, True, False:
+        horizon.update(np.array([0]), torch.ones(1), torch.tensor([terminated]))
+        seen.append(horizon.has_terminated)
+    assert seen == [False, True, True]
+
+
 @pytest.mark.parametrize(("flags", "expected"), [
     ({"gamma": 0.9}, 0.9), ({"gamma": 0.9, "extend_horizon": True}, None), ({"preset": "reference"}, 0.99),
     ({"gamma": 0.9999, "extend_horizon": True}, 0.9999),
