@@ -89,7 +89,7 @@ class Args:
     kl_coef: NonNegative = 1.0  # Weight of the KL penalty; its first value under adaptive-kl.
     kl_target: Positive = 0.01  # The KL per update that adaptive-kl steers towards.
     gamma: Fraction = 0.993  # Discount per step.
-    extend_horizon: bool = True  # Use a gamma near 1 where rewards fade with time. Giving --gamma turns it off.
+    extend_horizon: bool = True  # Use a gamma near 1 where early gains are paid back. Giving --gamma turns it off.
     gae_lambda: Fraction | None = None  # 0 trusts the critic, 1 the sampled returns; left out, 0.95 or 0.8 by task.
     vf_coef: NonNegative = 0.5  # Weight of the value loss.
     ent_coef: NonNegative = 0.0  # Weight of the entropy bonus.
@@ -506,41 +506,56 @@ def warn_of_outlier(what: str, value: float, step: int) -> None:
     warn(f"{what} was {value:g} near step {step}: so far out that it counts for little, unless it recurs", kind=what)
 
 
+def is_paid_back(rewards: np.ndarray, short: int, long: int) -> bool:
+    """Whether a gain tends to be lost again: then long sums of rewards vary less, per step, than short ones.  [T, N]
+
+    For independent rewards the two are equal. Each sum is compared with the one before it, so a trend adds little.
+    """
+
+    def variance_per_step(length: int) -> float:
+        totals = rewards.cumsum(axis=0, dtype=float)
+        sums = totals[length:] - totals[:-length]
+        changes = sums[length:] - sums[:-length]
+        return float(changes.var()) / length
+
+    is_constant = rewards.min() == rewards.max()  # Then both variances are only rounding.
+    return not is_constant and variance_per_step(long) < 0.8 * variance_per_step(short)
+
+
 class Horizon:
     """Looks far ahead where a short view would mislead: there, a policy takes a quick gain and then stalls.
 
-    Such a habit is hard to lose, so a long task begins with γ = 1 - 0.1 / time limit, on trial. It keeps that if in 20
-    of its first 32 episodes the first tenth pays more per step than the rest, and if no episode ever terminates.
-    Meanwhile `estimate_advantages` takes the mean off the rewards, which would change what a termination is worth.
+    Such a habit is hard to lose, so a long task begins with γ = 1 - 0.1 / time limit, on trial. It keeps that if its
+    early gains prove to be paid back, and if no episode ever terminates. Meanwhile `estimate_advantages` takes the mean
+    off the rewards, which would change what a termination is worth.
     """
 
     def __init__(self, args: Args, time_limit: int | None) -> None:
         self.limit = time_limit or 0
         outlasts_gamma = self.limit >= 10 and 1 - 1 / self.limit > args.gamma  # γ sees 1 / (1 - γ) steps ahead.
         self.is_long = args.extend_horizon and outlasts_gamma
-        self.sums = np.zeros((args.num_envs, 2))  # Of each env's rewards: in the first tenth, and in the rest.
-        self.faded: list[bool] = []  # For each episode of the trial.
         self.has_terminated = False
+        self.trial: list[np.ndarray] | None = []  # The rewards of each rollout, until the verdict.
 
-    def update(self, lengths: np.ndarray, rewards: Tensor, terminated: Tensor) -> None:
-        """One step of every env. `lengths` are those of the episodes before the step. All [N]."""
+    def update(self, rewards: Tensor, terminated: Tensor) -> None:
+        """One rollout, before scaling. Both [T, N]."""
         if terminated.any():
             self.has_terminated = True
             self.is_long = False
-        if not self.is_long or len(self.faded) >= 32:
+        if not self.is_long or self.trial is None:
             return
-        tenth = self.limit // 10
-        self.sums[lengths == 0] = 0
-        column = np.where(lengths < tenth, 0, 1)
-        self.sums[np.arange(len(lengths)), column] += rewards.numpy(force=True)
-        for early, late in self.sums[lengths == self.limit - 1]:
-            self.faded.append(bool(early / tenth > late / (self.limit - tenth)))
-        self.is_long = self.faded[:32].count(False) <= 32 - 20  # So long as 20 can still fade.
+        self.trial.append(rewards.numpy(force=True).copy())
+        seen = np.concatenate(self.trial)
+        span = min(self.limit, 1000)
+        if len(seen) >= span and seen.size >= 32 * span:
+            self.is_long = is_paid_back(seen, short=math.ceil(span / 50), long=span // 5)
+            self.trial = None
 
     def inherit(self, state: dict[str, Any]) -> None:
-        """For --init-from: a trained policy no longer shows the signs, so the verdict of its own run stands."""
+        """For --init-from: a trained policy may no longer show the sign, so the verdict of its own run stands."""
         self.is_long = self.is_long and state["is_long"]
-        self.faded = list(state["faded"])
+        if not state.get("trial"):
+            self.trial = None
 
     def gamma(self, args: Args) -> float:
         return 1 - 0.1 / self.limit if self.is_long else args.gamma
@@ -823,7 +838,7 @@ def collect(state: TrainState, args: Args) -> Rollout:
     """Only the actor runs at each step: values and log-probabilities are cheaper in one batch afterwards."""
     agent, envs = state.agent, state.envs
     length = args.batch_size // args.num_envs  # --num-steps
-    steps, lengths, noise = [], [], state.noise
+    steps, noise = [], state.noise
     pending_obs = []  # With few envs, the normaliser gets 32 observations at a time, which is cheaper.
     with torch.inference_mode():  # Less overhead per call than no_grad.
         for t in range(length):
@@ -837,15 +852,13 @@ def collect(state: TrainState, args: Args) -> Rollout:
             is_early = envs.global_step < args.correlated_steps and min(envs.episodes) < 3
             noise = next_noise(noise, correlated=is_early and not args.init_from)
             actions = agent.sample(obs, noise)  # Stored as drawn, so the ratio starts at 1. The env's copy is clipped.
-            lengths.append(np.array(envs.lengths))
             next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))
             if args.stagger_envs and min(envs.episodes) <= 1:  # Only episodes 0 and 1 are ever cut.
                 truncated = truncated | stagger(state, terminated | truncated)
             steps.append((obs, actions, next_obs, rewards, terminated, truncated))
     obs, actions, next_obs, rewards, terminated, truncated = map(torch.stack, zip(*steps, strict=True))
     state.noise = noise
-    for t in range(length):
-        state.horizon.update(lengths[t], rewards[t], terminated[t])
+    state.horizon.update(rewards, terminated)
     agent.scale_reward.update(rewards, terminated | truncated, envs.global_step)
     rewards = agent.scale_reward(rewards)
     next_obs = agent.normalize(next_obs)

@@ -4,30 +4,52 @@ import numpy as np
 import pytest
 import torch
 from helpers import same, saved_state, train
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
 
 FADING, RISING, CONSTANT = [1.0] * 20 + [0.5] * 180, [0.5] * 20 + [1.0] * 180, [0.1] * 200
+ROCKING = np.sin(np.arange(200) * np.pi / 10).tolist()  # Every gain is lost again within 20 steps.
 LONG = {ppo: 0.9995, sac: 0.995}
-SHORT_TASK = {"env_id": "toy_envs:Fading-v0", "env_kwargs": {"max_episode_steps": 10}}
-EXTENDING = SHORT_TASK | {"gamma": 0.5, "extend_horizon": True, "anneal_lr": False}
+MISLEADING = {ppo: ROCKING, sac: FADING}
+
+
+def extending(script):
+    task = "toy_envs:Rocking-v0" if script is ppo else "toy_envs:Fading-v0"
+    flags = {"gamma": 0.5, "extend_horizon": True, "anneal_lr": False}
+    return flags | {"env_id": task, "env_kwargs": {"max_episode_steps": 10}}
 
 
 def gamma_after(script, episodes, terminated_in=None, **flags):
     args = script.Args(num_envs=1, **flags)
     horizon = script.Horizon(args, time_limit=200)
-    for index, rewards in enumerate(episodes):
-        for length, reward in enumerate(rewards):
-            horizon.update(np.array([length]), torch.tensor([reward]), torch.tensor([index == terminated_in]))
+    for index, episode in enumerate(episodes):
+        rewards = torch.tensor(episode)[:, None]
+        terminated = torch.full(rewards.shape, index == terminated_in)
+        if script is ppo:
+            horizon.update(rewards, terminated)
+        else:
+            for length in range(len(episode)):
+                horizon.update(np.array([length]), rewards[length], terminated[length])
     return horizon.gamma(args) if script is ppo else horizon.gamma
 
 
+@given(st.integers(0, 2**32 - 1), st.sampled_from([1e-6, 1, 1e6]), st.sampled_from([0, 100]))
+def test_gains_count_as_paid_back_in_any_units_and_under_a_trend(seed, unit, offset):
+    noise = np.random.default_rng(seed).normal(size=(1001, 256))
+    trend = offset + np.linspace(0, 5, 1000)[:, None]
+    lost_again, independent, lasting = np.diff(noise, axis=0), noise[1:], noise[1:].cumsum(axis=0)
+    verdicts = [ppo.is_paid_back(unit * (each + trend), 20, 200) for each in (lost_again, independent, lasting)]
+    assert verdicts == [True, False, False]
+
+
 @pytest.mark.parametrize(("episodes", "is_long"), [
-    ([], True), ([RISING] * 12 + [FADING] * 20 + [RISING] * 20, True), ([RISING[:100]] * 13, True),
-    ([FADING] * 19 + [RISING] * 13, False), ([CONSTANT] * 13 + [FADING] * 40, False),
+    ([], True), ([RISING] * 31, True), ([RISING] * 32, False), ([ROCKING] * 32 + [RISING] * 64, True),
+    ([CONSTANT] * 32 + [ROCKING] * 64, False),
 ])  # fmt: skip
-def test_ppo_keeps_it_if_20_of_the_first_32_whole_episodes_fade(episodes, is_long):
+def test_ppo_keeps_it_if_gains_are_paid_back_in_the_first_32_episodes(episodes, is_long):
     assert gamma_after(ppo, episodes) == (LONG[ppo] if is_long else ppo.Args.gamma)
 
 
@@ -42,14 +64,14 @@ def test_sac_extends_it_after_16_whole_episodes_in_a_row_fade(episodes, is_long,
 
 @pytest.mark.parametrize("terminated_in", [0, 33])
 def test_one_termination_rules_it_out(script, terminated_in):
-    assert gamma_after(script, [FADING] * 51, terminated_in) == script.Args.gamma
+    assert gamma_after(script, [MISLEADING[script]] * 51, terminated_in) == script.Args.gamma
 
 
 def test_ppo_remembers_a_termination_under_any_gamma():
     horizon = ppo.Horizon(ppo.Args(num_envs=1, gamma=0.9), time_limit=None)
     seen = []
     for terminated in False, True, False:
-        horizon.update(np.array([0]), torch.ones(1), torch.tensor([terminated]))
+        horizon.update(torch.ones(1, 1), torch.tensor([[terminated]]))
         seen.append(horizon.has_terminated)
     assert seen == [False, True, True]
 
@@ -59,11 +81,11 @@ def test_ppo_remembers_a_termination_under_any_gamma():
     ({"gamma": 0.9999, "extend_horizon": True}, 0.9999),
 ])  # fmt: skip
 def test_a_chosen_gamma_is_kept_and_none_is_lowered(script, flags, expected):
-    assert gamma_after(script, [FADING] * 32, **flags) == (expected or LONG[script])
+    assert gamma_after(script, [MISLEADING[script]] * 32, **flags) == (expected or LONG[script])
 
 
 def test_a_run_resumes_exactly_on_either_side_of_the_verdict(script):
-    whole, resumed = train(script, **EXTENDING, total_timesteps=448), train(script, **EXTENDING)
+    whole, resumed = train(script, **extending(script), total_timesteps=448), train(script, **extending(script))
     for steps in 384, 448:
         script.train(script.Args(resume=resumed, total_timesteps=steps))
     assert same(saved_state(whole), saved_state(resumed))
@@ -71,9 +93,9 @@ def test_a_run_resumes_exactly_on_either_side_of_the_verdict(script):
 
 
 def test_fine_tuning_keeps_a_long_horizon_unless_a_gamma_is_given(script):
-    source = train(script, **EXTENDING, total_timesteps=448)
-    flags = {"init_from": source, "total_timesteps": 192, "env_id": "toy_envs:Counter-v0"}  # Its rewards do not fade.
-    for given, is_long in ({}, True), ({"gamma": 0.6}, False):
-        folder = script.train(script.Args(**flags, **given, env_kwargs={"max_episode_steps": 10}))
+    source = train(script, **extending(script), total_timesteps=448)
+    flags = {"init_from": source, "total_timesteps": 192, "env_id": "toy_envs:Counter-v0"}  # It pays evenly.
+    for chosen, is_long in ({}, True), ({"gamma": 0.6}, False):
+        folder = script.train(script.Args(**flags, **chosen, env_kwargs={"max_episode_steps": 10}))
         horizon = saved_state(folder)["horizon"]
         assert (horizon["is_long"] if script is ppo else horizon["gamma"] == 0.9) == is_long

@@ -123,6 +123,14 @@ class Fading(Counter):
         return obs, 1 / self.t, *rest
 
 
+class Rocking(Counter):
+    """Takes back at every other step what it has just paid."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, (-1.0) ** self.t, *rest
+
+
 def pay_double(env):
     return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
 
@@ -131,7 +139,7 @@ def broken(*_):
     raise KeyError("a bug in the user's constructor")
 
 
-for kind in Counter, Aim, Nested, Pictures, Noisy, Terms, Fading:
+for kind in Counter, Aim, Nested, Pictures, Noisy, Terms, Fading, Rocking:
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=3)
 gym.register("toys/Counter-v0", Counter, max_episode_steps=3)
 gym.register("Endless-v0", Counter)
