@@ -82,7 +82,7 @@ def graphs(monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda step, **options: compile(step, **options, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda step, options, **rest: compile(step, **rest, backend=backend))
     monkeypatch.setattr(compiling, "use_the_users_cache", lambda: None)
     return traced
 
