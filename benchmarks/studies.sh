@@ -37,6 +37,14 @@ main() {
     ppo-1m)
       read -ra seeds <<< "${SEEDS:-11 12 13 14 15}"
       ppo --env-ids "${robots[@]}" Swimmer-v5 MountainCarContinuous-v0 -- --eval-every 0 ;;
+    ppo-ablation)  # To compare with the same seeds of ppo-1m.
+      read -ra seeds <<< "${SEEDS:-11 12 13}"
+      ppo --env-ids Walker2d-v5 --vary soap false -- --eval-every 0
+      ppo --env-ids Hopper-v5 --vary steer-kl 0 -- --eval-every 0
+      ppo --env-ids Walker2d-v5 --vary gae-lambda 0.8 -- --eval-every 0
+      ppo --env-ids HalfCheetah-v5 --vary gae-lambda 0.95 -- --eval-every 0
+      ppo --env-ids Swimmer-v5 --vary extend-horizon false -- --eval-every 0
+      ppo --env-ids MountainCarContinuous-v0 --vary correlated-steps 0 -- --eval-every 0 ;;
     sac-1m)
       sac --env-ids "${robots[@]}" Swimmer-v5 Reacher-v5 -- --eval-every 0 --eval-episodes 100 ;;
     ppo-0.1 | sac-0.1)
@@ -58,7 +66,7 @@ main() {
       ppo "${tasks[@]}" --vary objective none -- "${paper[@]}" || [ $? = 1 ]  # It may diverge: that is a result.
       python benchmarks/objectives.py "runs/$study" ;;
     *)
-      echo "choose a study:" {ppo,sac}-{1m,small,0.1} ppo-objectives forks >&2
+      echo "choose a study:" {ppo,sac}-{1m,small,0.1} ppo-{ablation,objectives} forks >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"
