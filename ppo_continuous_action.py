@@ -1050,7 +1050,7 @@ def train(args: Args) -> Path:
 
 # ======== 6. The runtime: it knows no algorithm, and is the same text in the PPO and SAC scripts ========
 
-FORMAT_VERSION = 3  # Of a run's folder.
+FORMAT_VERSION = 4  # Of a run's folder.
 REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so that memory stays bounded.
 CSV_HEADER = "global_step,return,length,seconds\n"
 SCRIPT = Path(__file__).resolve()

@@ -15,9 +15,9 @@ Sections: 1 flags, 2 the task and its scaling, 3 networks, 4 maths, replay and u
 what is learned is in those. Section 6, the runtime, can stay unread.
 
 Beyond the paper: the actor is updated less often than the critics, and entropy is measured on actions in [-1, 1],
-whatever the task's units. The default preset makes fewer, cheaper updates, sums several rewards in each target,
-normalises observations, rewards and the critics' layers, and anneals the learning rates and the entropy. It holds its
-warm-up actions, and lengthens the horizon where the policy proves short-sighted.
+whatever the task's units. The default preset makes fewer, curvature-aware updates that favour recent data, sums several
+rewards in each target, normalises observations, rewards and the critics' layers, and anneals the learning rates and the
+entropy. It holds its warm-up actions, and lengthens the horizon where the policy proves short-sighted.
 """
 
 from __future__ import annotations
@@ -103,17 +103,19 @@ class Args:
     policy_frequency: Size = 2  # Critic updates between the actor's turns.
     actor_catch_up: bool = False  # In its turn the actor makes policy-frequency updates, not one.
     learning_starts: Whole = 5000  # Transitions before the first update, of random actions if the policy is new.
-    warm_up_hold: Size = 20  # Each of those actions lasts this many steps, on average.
+    warm_up_hold: Size = 20  # Each env holds one dimension of those actions for this many steps, on average.
     batch_size: Annotated[int, 1, 10**6] = 256  # Transitions per update.
     policy_lr: NonNegative = 1e-3  # Adam's step size for the actor.
     q_lr: NonNegative = 1e-3  # Adam's step size for the critics and the temperature.
     anneal_lr: bool = True  # Lower the actor's and the critics' learning rates linearly to 0 over the budget.
+    soap: bool = True  # Take Adam's steps in a basis where each layer's inputs are uncorrelated.
     max_grad_norm: NonNegative = 0.0  # Scale the actor's and the critics' gradients down to this norm; 0 turns it off.
 
     # Replay
     buffer_size: Count = 1_000_000  # Transitions that the replay buffer holds, at most the budget.
+    recency: Annotated[float, 0, 10] = 1.0  # Sample new transitions more often than old ones; 0 samples uniformly.
     clear_buffer_every: Whole = 0  # Transitions between clearings, which keep the newest batch-size; 0 never clears.
-    prioritized_replay: bool = False  # Sample transitions by the size of their TD errors.
+    prioritized_replay: bool = False  # Sample transitions by the size of their TD errors, not by their age.
     priority_exponent: Fraction = 0.6  # 0 samples uniformly, 1 in proportion to the error.
     importance_exponent: Fraction = 0.4  # How much of that bias the weights undo at first; it rises to 1.
 
@@ -192,6 +194,8 @@ REFERENCE = {  # --preset reference
     "warm_up_hold": 1,
     "policy_lr": 3e-4,
     "anneal_lr": False,
+    "soap": False,
+    "recency": 0.0,
     "hidden_sizes": (256, 256),
     "critic_layer_norm": False,
     "action_emphasis": 1.0,
@@ -702,6 +706,17 @@ class Transitions(NamedTuple):
     terminated: Tensor
 
 
+def draw_ages(size: int, count: int, recency: float) -> np.ndarray:
+    """age = size × u^(1 + recency), with u uniform in [0, 1).
+
+    Sampled evenly, a large buffer hardly ever shows the critics what the present policy does.
+    """
+    if recency == 0:
+        return np.random.randint(size, size=count)
+    shares = np.random.random(count) ** (1 + recency)
+    return (size * shares).astype(int)
+
+
 class ReplayBuffer:
     """A ring of float32 rows, one per transition. They are stored raw, since the normalisers keep moving.
 
@@ -716,6 +731,7 @@ class ReplayBuffer:
         self.ended = np.ones(capacity, bool)  # Whether a row is the last of its episode.
         self.origin = np.zeros(spaces.obs_dim)
         self.uses_origin = args.norm_obs and not args.obs_clip  # The other ways of scaling work in float32.
+        self.recency = args.recency
         self.added = self.size = 0
 
     def slots(self, ages: np.ndarray) -> np.ndarray:
@@ -746,7 +762,7 @@ class ReplayBuffer:
 
     def sample(self, count: int, progress: float) -> tuple[np.ndarray, Tensor]:
         """Slots, and the weights of their losses. `progress`, from 0 to 1 over the budget, is for the subclass."""
-        return self.slots(np.random.randint(self.size, size=count)), torch.ones(count)
+        return self.slots(draw_ages(self.size, count, self.recency)), torch.ones(count)
 
     def read(self, slots: np.ndarray, args: Args, gamma: float, device: torch.device) -> tuple[Transitions, Tensor]:
         """Transitions n steps long, or shorter where the episode or the data ends. -> those, and each one's γⁿ [B]"""
@@ -768,7 +784,7 @@ class ReplayBuffer:
         return batch, torch.from_numpy(discounts).to(device)
 
     def record_errors(self, slots: np.ndarray, td_errors: Tensor) -> None:
-        """Uniform sampling has no use for them."""
+        """Sampling by age has no use for them."""
 
     def state_dict(self) -> dict[str, Any]:
         used = {"rows": self.rows[: self.added], "ended": self.ended[: self.added]}
@@ -836,16 +852,65 @@ class PrioritizedBuffer(ReplayBuffer):
         self.highest = state["highest"]
 
 
-def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
-    """Uniform, and drawn anew with probability 1 / hold or at an episode's start.  [N, A], [N] -> [N, A]
+class Soap:
+    """Adam in a basis where the inputs of a layer are uncorrelated: one-sided SOAP (Vyas et al., 2024).
 
-    A held action explores further than independent ones, which cancel.
+    For a matrix with the gradient G, the basis R is the eigenvectors of the running mean of Gᵀ G. Adam is shown G R,
+    and its step Δ is turned back as Δ Rᵀ. A layer with one output, or over 512 inputs, gets Adam's own step.
+    """
+
+    def __init__(self, adam: torch.optim.Optimizer, enabled: bool) -> None:
+        self.adam = adam
+        matrices = [weight for weight in adam.param_groups[0]["params"] if enabled and weight.dim() == 2]
+        self.weights = [weight for weight in matrices if weight.shape[0] > 1 and weight.shape[1] <= 512]
+        self.bases = [torch.eye(weight.shape[1]).to(weight) for weight in self.weights]
+        self.moments = [torch.zeros_like(basis) for basis in self.bases]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        rotated = []
+        for weight, moment, basis in zip(self.weights, self.moments, self.bases, strict=True):
+            if weight.grad is not None:
+                moment.addmm_(weight.grad.T, weight.grad, beta=0.99, alpha=0.01)  # 0.99 moment + 0.01 Gᵀ G
+                weight.grad = weight.grad @ basis
+                rotated.append((weight, weight.clone(), basis))
+        self.adam.step()
+        for weight, before, basis in rotated:
+            weight.copy_(before.addmm_(weight - before, basis.T))  # before + Δ Rᵀ
+
+    def renew_bases(self) -> None:
+        """Find new bases, and turn Adam's averages into them. Those of squares take the squares of the turn."""
+        for weight, moment, basis in zip(self.weights, self.moments, self.bases, strict=True):
+            if moment.any() and moment.isfinite().all():  # Not if the layer is frozen, or the run has diverged.
+                new_basis = torch.linalg.eigh(moment.double()).eigenvectors.float()
+                turn = basis.T @ new_basis
+                averages = self.adam.state[weight]
+                averages["exp_avg"].copy_(averages["exp_avg"] @ turn)
+                averages["exp_avg_sq"].copy_(averages["exp_avg_sq"] @ turn.square())
+                basis.copy_(new_basis)
+
+    def state_dict(self) -> dict[int, Tensor]:
+        return dict(enumerate(self.moments + self.bases))
+
+    def load_state_dict(self, state: dict[int, Tensor]) -> None:
+        for index, tensor in self.state_dict().items():
+            tensor.copy_(state[index])
+
+
+def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
+    """Uniform, but env i redraws dimension i mod A only with probability 1 / hold.  [N, A], [N] -> [N, A]
+
+    A held push explores further than independent ones, which cancel. Holding every dimension would tip a robot over.
     """
     fresh = torch.empty_like(last).uniform_(-1, 1)
     if hold == 1:
         return fresh
-    changes = starts | (torch.rand(len(last), device=last.device) < 1 / hold)
-    return torch.where(changes[:, None], fresh, last)
+    num_envs, action_dim = last.shape
+    changes = starts | (torch.rand(num_envs, device=last.device) < 1 / hold)
+    holding = changes.logical_not().nonzero().flatten()  # The indices of the envs that keep their push.
+    held = holding % action_dim
+    fresh[holding, held] = last[holding, held]
+    return fresh
 
 
 @torch.inference_mode()
@@ -874,10 +939,10 @@ def temperature(state: TrainState, args: Args) -> Tensor:
     return alpha
 
 
-def clip_and_step(optimizer: torch.optim.Optimizer, args: Args) -> None:
+def clip_and_step(soap: Soap, args: Args) -> None:
     if args.max_grad_norm:  # The network is the optimiser's first group.
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm, foreach=True)
-    optimizer.step()
+        nn.utils.clip_grad_norm_(soap.adam.param_groups[0]["params"], args.max_grad_norm, foreach=True)
+    soap.step()  # With --no-soap, this is the optimiser's own step.
 
 
 def update_critics(
@@ -890,7 +955,7 @@ def update_critics(
     )
     state.critic_optimizer.zero_grad()
     loss.backward()
-    clip_and_step(state.critic_optimizer, args)
+    clip_and_step(state.critic_soap, args)
     return td_errors, parts
 
 
@@ -906,7 +971,7 @@ def update_actor(state: TrainState, obs: Tensor, weights: Tensor, args: Args) ->
     parameters = [parameter for group in state.actor_optimizer.param_groups for parameter in group["params"]]
     state.actor_optimizer.zero_grad()
     loss.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
-    clip_and_step(state.actor_optimizer, args)
+    clip_and_step(state.actor_soap, args)
     return parts
 
 
@@ -957,6 +1022,9 @@ def update(state: TrainState, args: Args, progress: float, take_step: Callable[.
     td_errors, parts = take_step(state, raw, weights, discounts, actors_turn, targets_turn, args)
     state.buffer.record_errors(slots, td_errors)
     state.losses |= parts
+    if state.updates % 100 == 0:
+        state.actor_soap.renew_bases()
+        state.critic_soap.renew_bases()
 
 
 def loss_curves(state: TrainState, args: Args) -> dict[str, Tensor]:
@@ -986,6 +1054,8 @@ class TrainState:
     log_alpha: Tensor
     actor_optimizer: torch.optim.Optimizer  # Its second group of parameters is log_alpha.
     critic_optimizer: torch.optim.Optimizer
+    actor_soap: Soap
+    critic_soap: Soap
     horizon: Horizon
     actions: Tensor  # The latest of each env.
     gamma: Tensor  # These two are tensors, since each new float would make torch.compile start again.
@@ -1010,11 +1080,14 @@ class TrainState:
         targets = copy.deepcopy(critics).eval().requires_grad_(False)
         alpha = torch.tensor(args.alpha_init if args.autotune else args.alpha, device=envs.device)
         log_alpha = alpha.log().requires_grad_()
-        actor_optimizer = torch.optim.Adam(agent.parameters(), lr=args.policy_lr, fused=True)
+        betas = (0.9, 0.99 if args.soap else 0.999)  # Under SOAP, Adam must forget as fast as the bases change.
+        actor_optimizer = torch.optim.Adam(agent.parameters(), lr=args.policy_lr, betas=betas, fused=True)
         actor_optimizer.add_param_group({"params": [log_alpha], "lr": args.q_lr})
-        critic_optimizer = torch.optim.Adam(critics.parameters(), lr=args.q_lr, fused=True)
+        critic_optimizer = torch.optim.Adam(critics.parameters(), lr=args.q_lr, betas=betas, fused=True)
         return cls(
             envs, buffer, agent, critics, targets, log_alpha, actor_optimizer, critic_optimizer,
+            actor_soap=Soap(actor_optimizer, enabled=args.soap),
+            critic_soap=Soap(critic_optimizer, enabled=args.soap),
             horizon=Horizon(args, envs.time_limit),
             actions=alpha.new_zeros(args.num_envs, envs.spaces.action_dim),
             gamma=alpha.new_tensor(args.gamma),
@@ -1061,7 +1134,7 @@ def train(args: Args) -> Path:
 
 # ======== 6. The runtime: it knows no algorithm, and is the same text in the PPO and SAC scripts ========
 
-FORMAT_VERSION = 3  # Of a run's folder.
+FORMAT_VERSION = 4  # Of a run's folder.
 REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so that memory stays bounded.
 CSV_HEADER = "global_step,return,length,seconds\n"
 SCRIPT = Path(__file__).resolve()

@@ -20,7 +20,8 @@ ppo_0_1() {
     --update-epochs 5 --log-std-init -0.9
 }
 sac_0_1() {
-  sac "$@" --obs-clip 10 --reward-clip 10 --no-critic-layer-norm --entropy-drop 0 --warm-up-hold 1 --no-extend-horizon
+  sac "$@" --obs-clip 10 --reward-clip 10 --no-soap --recency 0 --no-critic-layer-norm --entropy-drop 0 \
+    --warm-up-hold 1 --no-extend-horizon
 }
 
 fork() {

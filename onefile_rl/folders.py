@@ -12,7 +12,7 @@ import numpy as np
 
 from onefile_rl.errors import UserError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RELEASED_SCRIPTS = {  # SHA-256 of the training scripts of earlier releases.
     "a86a5774c9ac4604b9e4eaffd427067da67dcd33f83178bf7df1ed5d69c89d55",
     "2178c75a6dec15be0a76fe062bf4ad42c2384a5c501a8b52ee27f1441611b7eb",

@@ -34,17 +34,19 @@ WITHOUT_THE_FLAG: dict[str, dict[str, Any]] = {
         "entropy_drop": 0.0,
         "warm_up_hold": 1,
         "critic_layer_norm": False,
+        "soap": False,
+        "recency": 0.0,
     },
 }
 
 
 def upgrade(script: Any, path: Path, content: dict[str, Any]) -> dict[str, Any]:
-    """One file of format 1 or 2, as format 3."""
+    """One file of an older format, as the present one."""
     if content["format_version"] == 1:
         content = upgrade_format_1(path, content)
     if path.name == "config.json":
         content["args"] = WITHOUT_THE_FLAG[content["algorithm"]] | content["args"]
-    if path.name == "checkpoint.pt" and content["algorithm"] == "ppo":
+    if path.name == "checkpoint.pt" and content["algorithm"] == "ppo" and content["format_version"] < 3:
         split_off_the_actor(content["state"])
     return content
 

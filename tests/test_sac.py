@@ -313,12 +313,71 @@ def test_a_fixed_alpha_is_in_the_tasks_own_rewards():
 
 
 @pytest.mark.parametrize("hold", [1, 5, 20])
-def test_warm_up_actions_are_uniform_and_last_as_long_as_the_flag_says(hold):
+def test_warm_up_actions_are_uniform_and_each_env_holds_one_dimension(hold):
     torch.manual_seed(0)
     last, starts = torch.full((100_000, 2), 7.0), torch.arange(100_000) < 50_000
     actions = sac.warm_up_actions(last, starts, hold)
     assert actions[starts].std().item() == pytest.approx(1 / math.sqrt(3), abs=0.01)
-    assert (actions[~starts] != 7).all(dim=1).float().mean().item() == pytest.approx(1 / hold, rel=0.05)
+    even, odd = (actions[50_000 + parity :: 2].ne(7).float().mean(dim=0).tolist() for parity in (0, 1))
+    assert even == pytest.approx([1 / hold, 1], rel=0.1) and odd == pytest.approx([1, 1 / hold], rel=0.1)
+
+
+@pytest.mark.parametrize(("recency", "newest_quarter"), [(0, 0.25), (1, 0.5), (3, 0.5**0.5)])
+def test_recency_sets_the_share_of_the_newest_transitions(recency, newest_quarter):
+    np.random.seed(0)
+    buffer = sac.ReplayBuffer(100, SPACES, sac.Args(recency=recency))
+    buffer.add(*numbered(0, 70))
+    buffer.add(*numbered(70, 70))  # Holds 40 to 139.
+    drawn = buffer.columns[3][buffer.sample(100_000, 0)[0], 0]
+    assert (drawn >= 115).mean() == pytest.approx(newest_quarter, abs=0.01) and set(drawn) == set(range(40, 140))
+
+
+@given(seeds)
+def test_soap_steps_by_the_sign_of_the_gradient_in_its_input_basis(seed):
+    """Adam steps by sign(G). For G = U S Vᵀ the basis is V, and so SOAP steps by sign(U) Vᵀ."""
+    torch.manual_seed(seed)
+    u = torch.tensor([[1, 1, 1], [1, -1, 1], [1, 1, -1], [1, -1, -1]]) / 2
+    v = torch.linalg.qr(torch.randn(3, 3)).Q
+    weight = torch.zeros(4, 3, requires_grad=True)
+    soap = sac.Soap(torch.optim.Adam([weight], lr=1, betas=(0.0, 0.0)), enabled=True)
+    for _ in range(2):
+        before, weight.grad = weight.detach().clone(), u @ torch.tensor([9.0, 3, 1]).diag() @ v.T
+        soap.step()
+        soap.renew_bases()
+    assert torch.allclose(before - weight, u.sign() @ v.T, atol=1e-3)
+
+
+def test_new_bases_come_every_100_updates_and_keep_adams_momentum():
+    state, args = fresh(env_id="Pendulum-v1")
+    for _ in range(100):
+        assert all(torch.equal(soap.bases[1], torch.eye(16)) for soap in (state.actor_soap, state.critic_soap))
+        sac.update(state, args, 0, sac.gradient_step)
+    for soap in state.actor_soap, state.critic_soap:
+        averages, basis = soap.adam.state[soap.weights[1]], soap.bases[1]
+        momentum, variance = averages["exp_avg"] @ basis.T, averages["exp_avg_sq"].sum().item()
+        assert not torch.equal(basis, torch.eye(16))
+        soap.moments[1].copy_(torch.randn(16, 40).cov())
+        soap.renew_bases()
+        assert torch.allclose(averages["exp_avg"] @ basis.T, momentum, atol=1e-6)
+        assert averages["exp_avg_sq"].sum().item() == pytest.approx(variance, rel=1e-4)
+
+
+def test_soap_leaves_wide_inputs_single_outputs_and_frozen_layers_alone():
+    state, args = fresh(hidden_sizes=(513, 4))
+    assert [tuple(weight.shape) for weight in state.critic_soap.weights] == [(513, 2)] * 2
+    assert not fresh(soap=False)[0].actor_soap.weights
+    frozen = state.agent.actor[0].weight.requires_grad_(False)
+    before = frozen.clone()
+    for _ in range(100):
+        sac.update(state, args, 0, sac.gradient_step)
+    assert torch.equal(frozen, before)
+
+
+def test_a_run_resumes_exactly_in_new_bases():
+    flags = {"env_id": "Pendulum-v1", "updates_per_step": 2, "anneal_lr": False}  # 192 updates, and then 256 more.
+    whole, resumed = train(sac, total_timesteps=256, **flags), train(sac, **flags)
+    sac.train(sac.Args(resume=resumed, total_timesteps=256))
+    assert same(saved_state(whole), saved_state(resumed))
 
 
 def test_a_held_action_ends_with_its_episode():

@@ -48,6 +48,12 @@ def test_a_run_from_before_a_flag_existed_goes_on_without_it():
         ppo.train(ppo.Args(resume=folder, weight_decay=0.2))
 
 
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_older_sac_run_keeps_adam_and_uniform_replay(version):
+    args = sac.saved_args(ROOT / f"tests/fixtures/format-{version}/sac", sac.Args(), set())
+    assert (args.soap, args.recency) == (False, 0)
+
+
 def test_a_run_of_the_last_release_goes_on_exactly_as_it_would_have(script, capsys):
     flags = small(script, env_id="Hopper-v5", obs_history=2, anneal_lr=False, total_timesteps=256)
     flags |= {"autotune": False, "alpha": 0.003} if script is sac else {}
