@@ -918,7 +918,7 @@ def gradient_step(
     state.optimizer.zero_grad()
     loss.backward()
     if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(state.agent.parameters(), args.max_grad_norm, foreach=True)
+        nn.utils.clip_grad_norm_(state.agent.parameters(), args.max_grad_norm, foreach=not args.compile)
     state.soap.step()  # With --no-soap, this is the optimiser's own step.
     if args.weight_decay:  # Kept out of the gradient, so that Adam does not rescale it.
         with torch.no_grad():
@@ -1121,7 +1121,7 @@ def extra(function: str, needed_by: str, *arguments: Any) -> Any:
 
 
 def compile_if_asked(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    return extra("compiling:compile_step", "--compile", function) if args.compile else function
+    return extra("compiling:compile_step", "--compile", function, args.cuda) if args.compile else function
 
 
 # -------- Flags --------

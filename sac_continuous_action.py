@@ -941,7 +941,7 @@ def temperature(state: TrainState, args: Args) -> Tensor:
 
 def clip_and_step(soap: Soap, args: Args) -> None:
     if args.max_grad_norm:  # The network is the optimiser's first group.
-        nn.utils.clip_grad_norm_(soap.adam.param_groups[0]["params"], args.max_grad_norm, foreach=True)
+        nn.utils.clip_grad_norm_(soap.adam.param_groups[0]["params"], args.max_grad_norm, foreach=not args.compile)
     soap.step()  # With --no-soap, this is the optimiser's own step.
 
 
@@ -1205,7 +1205,7 @@ def extra(function: str, needed_by: str, *arguments: Any) -> Any:
 
 
 def compile_if_asked(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    return extra("compiling:compile_step", "--compile", function) if args.compile else function
+    return extra("compiling:compile_step", "--compile", function, args.cuda) if args.compile else function
 
 
 # -------- Flags --------

@@ -88,9 +88,12 @@ class CompiledStep:
     There is no middle way, since a backward pass that is traced apart from its loss silently loses gradients.
     """
 
-    def __init__(self, script: Any, step: Callable[..., Any]) -> None:
+    def __init__(self, script: Any, step: Callable[..., Any], cuda: bool) -> None:
         self.script, self.plain = script, step
-        self.compiled: Callable[..., Any] | None = torch.compile(step, fullgraph=True, dynamic=False, options=OPTIONS)
+        # Calling the kernels from C++ is faster, and builds a few files instead of a hundred. On a GPU it would need
+        # the CUDA toolkit.
+        options = OPTIONS | {"cpp_wrapper": not cuda}
+        self.compiled: Callable[..., Any] | None = torch.compile(step, fullgraph=True, dynamic=False, options=options)
         self.adams: list[TraceableAdam] | None = None
 
     def __call__(self, state: Any, *arguments: Any) -> Any:
@@ -115,10 +118,10 @@ def is_plain_adam(value: Any) -> bool:
     return is_adam and not value.defaults["amsgrad"] and "step" not in vars(value)  # A scheduler wraps `step`.
 
 
-def compile_step(script: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+def compile_step(script: Any, step: Callable[..., Any], cuda: bool) -> Callable[..., Any]:
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
     if not any(map(shutil.which, compilers)):
         raise script.UserError(f"--compile needs a C++ compiler: install {compilers[0]}, or leave the flag out")
     use_the_users_cache()
     torch.compiler.reset()  # Graphs of earlier runs in this process would count against the limit on recompiling.
-    return CompiledStep(script, step)
+    return CompiledStep(script, step, cuda)
