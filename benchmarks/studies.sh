@@ -46,15 +46,21 @@ main() {
       ppo --env-ids HalfCheetah-v5 --vary gae-lambda 0.95 -- --eval-every 0
       ppo --env-ids Swimmer-v5 --vary extend-horizon false -- --eval-every 0
       ppo --env-ids MountainCarContinuous-v0 --vary correlated-steps 0 -- --eval-every 0 ;;
-    sac-1m)
-      sac --env-ids "${robots[@]}" Swimmer-v5 Reacher-v5 -- --eval-every 0 --eval-episodes 100 ;;
+    sac-1m)  # Some 16 hours of one core, so it can be run in parts: TASKS='Ant-v5 Reacher-v5' SEEDS=2.
+      read -ra tasks <<< "${TASKS:-${robots[*]} Swimmer-v5 Reacher-v5}"
+      sac --env-ids "${tasks[@]}" -- --compile --eval-every 0 --eval-episodes 100
+      python benchmarks/tally.py runs/sac-1m benchmarks/results/sac-1m.csv docs/images/sac-1m-steps.png
+      return ;;
+    sac-short)
+      sac --env-ids MountainCarContinuous-v0 -- --compile --total-timesteps 1e5
+      sac --env-ids Reacher-v5 -- --compile --total-timesteps 2e5 --eval-every 0 --eval-episodes 100 ;;
     ppo-0.1 | sac-0.1)
       "${study%-0.1}_0_1" --env-ids "${robots[@]}" Swimmer-v5 Pendulum-v1 Reacher-v5 InvertedDoublePendulum-v5 -- ;;
     ppo-small)
       ppo --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 2e5
       ppo --env-ids examples.delayed:DelayedPendulum-v0 --vary obs-history 1 4 -- --total-timesteps 2e5 ;;
     sac-small)
-      sac --env-ids Pendulum-v1 examples.drone:Drone-v0 MountainCarContinuous-v0 -- --total-timesteps 3e4
+      sac --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 3e4
       sac --env-ids examples.delayed:DelayedPendulum-v0 --vary obs-history 1 4 -- --total-timesteps 5e4 ;;
     forks)
       fork trpo ppo --env-ids Hopper-v5 -- --eval-every 0
@@ -67,7 +73,7 @@ main() {
       ppo "${tasks[@]}" --vary objective none -- "${paper[@]}" || [ $? = 1 ]  # It may diverge: that is a result.
       python benchmarks/objectives.py "runs/$study" ;;
     *)
-      echo "choose a study:" {ppo,sac}-{1m,small,0.1} ppo-{ablation,objectives} forks >&2
+      echo "choose a study:" {ppo,sac}-{1m,small,0.1} ppo-{ablation,objectives} sac-short forks >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"
