@@ -150,6 +150,24 @@ def measure(contestant: Contestant, algorithm: str, scripts: Path) -> Measuremen
     raise RuntimeError(f"{contestant.name} ended before its window did")
 
 
+def physics_rate(seconds: float) -> float:
+    env = gym.make("Humanoid-v5")
+    env.reset(seed=1)
+    steps, end = 0, time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        steps += 1
+        if env.step(env.action_space.sample())[2]:
+            env.reset()
+    return steps / seconds
+
+
+def gain_from_second_core() -> float:
+    """The most that two workers can give here. It is far below 2 where the "cores" are two threads of one."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        ratios = [sum(pool.map(physics_rate, [3, 3])) / sum(pool.map(physics_rate, [3])) for _ in range(5)]
+    return statistics.median(ratios)
+
+
 def main(
     tables: tuple[Literal["ppo", "sac", "workers"], ...] = ("ppo", "sac", "workers"),
     repeats: int = 5,
@@ -183,6 +201,8 @@ def main(
             ratio = rate / baselines.setdefault(contestant.task, rate)
             costs = f"{statistics.median(start_ups):.1f} | {max(memory):.0f} | {max(worker_memory):.0f}"
             print(f"| {contestant.name} | {rate:.0f} | {each} | {ratio:.2f} | {costs} |")
+        if table == "workers":
+            print(f"\nTwo processes that only step Humanoid make {gain_from_second_core():.2f} times the steps of one.")
         print(flush=True)
 
 

@@ -6,6 +6,7 @@ The script's own EnvGroup is sent to them by value, so a fork's make_env and wra
 import contextlib
 import ctypes
 import importlib
+import multiprocessing.connection
 import os
 import pickle
 import random
@@ -23,6 +24,7 @@ import gymnasium as gym
 import numpy as np
 
 LAUNCHER = "import sys; sys.path[:] = sys.argv[1:]; from onefile_rl.workers import serve; serve()"
+STAY_AWAKE = 0.005  # Seconds.
 
 
 def start(script: Any, args: Any) -> Any:
@@ -66,6 +68,15 @@ def registered_tasks() -> dict[str, bytes]:
 def send(pipe: IO[bytes], message: Any) -> None:
     pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
     pipe.flush()
+
+
+def stay_awake(pipe: IO[bytes]) -> None:
+    """Poll briefly before a read that would sleep: waking a virtual machine's core costs a good part of a step."""
+    end = time.perf_counter() + STAY_AWAKE
+    while os.name == "posix" and time.perf_counter() < end:
+        if multiprocessing.connection.wait([pipe.fileno()], timeout=0):
+            return
+        os.sched_yield()  # To any process that has work for this core.
 
 
 class Workers:
@@ -116,6 +127,7 @@ class Workers:
         return results
 
     def receive(self, process: Any) -> Any:
+        stay_awake(process.stdout)
         try:
             answer, error = pickle.load(process.stdout)
         except (EOFError, pickle.UnpicklingError):
@@ -198,5 +210,6 @@ def serve() -> None:
                     next_obs, rewards, terminated, truncated, obs, results = zip(*answer, strict=True)
                     answer = np.array(next_obs), rewards, terminated, truncated, np.array(obs), results
                 send(answers, (answer, None))
+                stay_awake(requests)
         except Exception as error:
             send(answers, (None, portable(error)))
