@@ -162,9 +162,9 @@ def physics_rate(seconds: float) -> float:
 
 
 def gain_from_second_core() -> float:
-    """The most that two workers can give here. It is far below 2 where the "cores" are two threads of one."""
+    """The most that two workers, which wait for the slower, can give. It is far below 2 on two threads of one core."""
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        ratios = [sum(pool.map(physics_rate, [3, 3])) / sum(pool.map(physics_rate, [3])) for _ in range(5)]
+        ratios = [2 * min(pool.map(physics_rate, [3, 3])) / min(pool.map(physics_rate, [3])) for _ in range(5)]
     return statistics.median(ratios)
 
 
@@ -202,7 +202,7 @@ def main(
             costs = f"{statistics.median(start_ups):.1f} | {max(memory):.0f} | {max(worker_memory):.0f}"
             print(f"| {contestant.name} | {rate:.0f} | {each} | {ratio:.2f} | {costs} |")
         if table == "workers":
-            print(f"\nTwo processes that only step Humanoid make {gain_from_second_core():.2f} times the steps of one.")
+            print(f"\nOn Humanoid's physics alone, a second core gives at most {gain_from_second_core():.2f} times.")
         print(flush=True)
 
 
