@@ -25,17 +25,25 @@ TAGS = {
 }
 
 
+@pytest.fixture
+def no_package(tmp_path_factory):
+    """A PYTHONPATH under which onefile_rl is missing, even where it is installed."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text("import sys; sys.modules['onefile_rl'] = None")
+    return str(folder)
+
+
 def test_the_two_runtimes_are_equal():
     first, second = ((ROOT / f"{name}_continuous_action.py").read_text().split("# ======== 6.")[1] for name in TAGS)
     assert first == second and "class Run" in first
 
 
-def test_the_file_runs_alone_quietly_and_leaves_only_its_folder(script, tmp_path):
+def test_the_file_runs_alone_quietly_and_leaves_only_its_folder(script, tmp_path, no_package):
     for name in "home", "temp":
         (tmp_path / name).mkdir()
     lone = shutil.copy(script.__file__, tmp_path)
     flags = words(small(script, env_id="HalfCheetah-v5", total_timesteps="2e3"))
-    result = python(lone, *flags, PYTHONPATH="", HOME=str(tmp_path / "home"), TMPDIR=str(tmp_path / "temp"))
+    result = python(lone, *flags, PYTHONPATH=no_package, HOME=str(tmp_path / "home"), TMPDIR=str(tmp_path / "temp"))
     assert (result.returncode, result.stderr) == (0, "")
     (folder,) = Path("runs").iterdir()
     assert f"tensorboard --logdir {folder}" in result.stdout and "steps/s" in result.stdout
@@ -126,9 +134,9 @@ def test_examples_and_older_ids_train_without_warnings(script, env_id, recwarn):
     assert summary(train(script, env_id=env_id))["eval_return"] > 0 and not recwarn.list
 
 
-def test_a_lone_copy_resumes_and_evaluates_and_names_the_package_for_the_rest(script, tmp_path):
+def test_a_lone_copy_resumes_and_evaluates_and_names_the_package_for_the_rest(script, tmp_path, no_package):
     def lone(*flags):
-        return python(shutil.copy(script.__file__, tmp_path), *flags, PYTHONPATH="")
+        return python(shutil.copy(script.__file__, tmp_path), *flags, PYTHONPATH=no_package)
 
     assert lone(*words(small(script, env_id="Pendulum-v1", run_dir="run"))).returncode == 0
     assert lone("--resume", "run", "--total-timesteps", 256).returncode == 0
