@@ -33,7 +33,7 @@ fork() {
 main() {
   study=${1:-} options=("${@:2}")
   read -ra seeds <<< "${SEEDS:-1 2 3}"
-  local robots=(Humanoid-v5 Ant-v5 Walker2d-v5 Hopper-v5 HalfCheetah-v5)
+  local robots=(Humanoid-v5 Ant-v5 Walker2d-v5 Hopper-v5 HalfCheetah-v5) final=(--eval-every 0 --eval-episodes 100)
   case $study in
     ppo-1m)
       read -ra seeds <<< "${SEEDS:-11 12 13 14 15}"
@@ -46,14 +46,24 @@ main() {
       ppo --env-ids HalfCheetah-v5 --vary gae-lambda 0.95 -- --eval-every 0
       ppo --env-ids Swimmer-v5 --vary extend-horizon false -- --eval-every 0
       ppo --env-ids MountainCarContinuous-v0 --vary correlated-steps 0 -- --eval-every 0 ;;
+    ppo-easy)
+      ppo --env-ids Reacher-v5 InvertedDoublePendulum-v5 Pendulum-v1 -- --eval-every 0 ;;
     sac-1m)  # Some 16 hours of one core, so it can be run in parts: TASKS='Ant-v5 Reacher-v5' SEEDS=2.
       read -ra tasks <<< "${TASKS:-${robots[*]} Swimmer-v5 Reacher-v5}"
-      sac --env-ids "${tasks[@]}" -- --compile --eval-every 0 --eval-episodes 100
+      sac --env-ids "${tasks[@]}" -- --compile "${final[@]}"
       python benchmarks/tally.py runs/sac-1m benchmarks/results/sac-1m.csv docs/images/sac-1m-steps.png
       return ;;
     sac-short)
       sac --env-ids MountainCarContinuous-v0 -- --compile --total-timesteps 1e5
-      sac --env-ids Reacher-v5 -- --compile --total-timesteps 2e5 --eval-every 0 --eval-episodes 100 ;;
+      sac --env-ids Reacher-v5 InvertedDoublePendulum-v5 -- --compile --total-timesteps 2e5 "${final[@]}" ;;
+    sac-ablation)  # MountainCar and Reacher are to compare with sac-short.
+      local short=(--compile --total-timesteps 1e5 "${final[@]}") longer=(--compile --total-timesteps 2e5 "${final[@]}")
+      sac --env-ids HalfCheetah-v5 --vary soap true false -- "${short[@]}"
+      sac --env-ids HalfCheetah-v5 --vary recency 0 -- "${short[@]}"
+      sac --env-ids Ant-v5 --vary critic-layer-norm true false -- "${longer[@]}"
+      sac --env-ids Reacher-v5 --vary entropy-drop 0 -- "${longer[@]}"
+      sac --env-ids Swimmer-v5 --vary extend-horizon true false -- "${longer[@]}"
+      sac --env-ids MountainCarContinuous-v0 --vary warm-up-hold 1 -- --compile --total-timesteps 1e5 ;;
     ppo-0.1 | sac-0.1)
       "${study%-0.1}_0_1" --env-ids "${robots[@]}" Swimmer-v5 Pendulum-v1 Reacher-v5 InvertedDoublePendulum-v5 -- ;;
     ppo-small)
@@ -73,7 +83,7 @@ main() {
       ppo "${tasks[@]}" --vary objective none -- "${paper[@]}" || [ $? = 1 ]  # It may diverge: that is a result.
       python benchmarks/objectives.py "runs/$study" ;;
     *)
-      echo "choose a study:" {ppo,sac}-{1m,small,0.1} ppo-{ablation,objectives} sac-short forks >&2
+      echo "choose a study:" {ppo,sac}-{1m,ablation,small,0.1} ppo-{easy,objectives} sac-short forks >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"
