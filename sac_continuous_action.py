@@ -728,7 +728,7 @@ class ReplayBuffer:
         require_memory(capacity * sum(widths), f"a buffer of {capacity} transitions", "lower --buffer-size")
         self.rows = np.empty((capacity, sum(widths)), np.float32)
         self.columns = np.split(self.rows, np.cumsum(widths[:-1]), axis=1)  # Views, one for each field.
-        self.ended = np.ones(capacity, bool)  # Whether a row is the last of its episode.
+        self.ended = np.ones(capacity, bool)  # Whether sums of rewards stop at a row, as at an episode's end.
         self.origin = np.zeros(spaces.obs_dim)
         self.uses_origin = args.norm_obs and not args.obs_clip  # The other ways of scaling work in float32.
         self.recency = args.recency
@@ -753,8 +753,8 @@ class ReplayBuffer:
         self.rows[slots] = np.column_stack([obs - self.origin, actions, next_obs - self.origin, rewards, terminated])
         self.ended[slots] = terminated | truncated.numpy(force=True)
 
-    def end_episodes(self, which: list[bool]) -> None:
-        """Mark these envs' newest steps as the last of their episodes."""
+    def stop_sums(self, which: list[bool]) -> None:
+        """No sum of rewards will reach past the newest steps of these envs."""
         self.ended[self.newest_slots(len(which))] |= which
 
     def keep_newest(self, count: int) -> None:
@@ -919,7 +919,8 @@ def collect(state: TrainState, args: Args) -> None:
     agent, envs, obs = state.agent, state.envs, state.envs.obs
     lengths = np.array(envs.lengths)
     agent.normalize.update(obs, envs.global_step)
-    if envs.global_step < args.learning_starts and not args.init_from:
+    warming_up = envs.global_step < args.learning_starts and not args.init_from
+    if warming_up:
         actions = warm_up_actions(state.actions, torch.from_numpy(lengths == 0).to(envs.device), args.warm_up_hold)
     else:
         actions = agent.act(agent.normalize(obs), sampled=True)
@@ -929,6 +930,8 @@ def collect(state: TrainState, args: Args) -> None:
     # Only the statistics change here. Rewards are stored raw, and scaled in gradient_step.
     agent.scale_reward.update(rewards[None], (terminated | truncated)[None], envs.global_step)
     state.buffer.add(Transitions(obs, actions, next_obs, rewards, terminated), truncated)
+    if warming_up and args.warm_up_hold > 1:  # A sum of rewards would credit a held action with its own repeats.
+        state.buffer.stop_sums([True] * args.num_envs)
 
 
 def temperature(state: TrainState, args: Args) -> Tensor:
@@ -1113,7 +1116,7 @@ def train(args: Args) -> Path:
         )
         with open_run(args, state, plan) as run:
             # Resuming may have restarted some envs, and a sum of n rewards must not reach across that.
-            state.buffer.end_episodes([length == 0 for length in envs.lengths])
+            state.buffer.stop_sums([length == 0 for length in envs.lengths])
             while envs.global_step < args.budget:
                 progress = envs.global_step / args.budget
                 if args.anneal_lr:  # Alpha keeps its rate, so that it holds the entropy to the end.

@@ -211,7 +211,7 @@ def test_n_step_transitions_match_a_walk_along_each_envs_own_history(seed, envs,
 
 
 def test_collected_n_step_transitions_stop_at_a_time_limit():
-    state, args = fresh(steps=3, num_envs=1, n_step=2, gamma=0.5)
+    state, args = fresh(steps=3, num_envs=1, n_step=2, gamma=0.5, learning_starts=0)
     sac.collect(state, args)  # The first step of the second episode.
     batch, discounts = state.buffer.read(np.arange(4), args, 0.5, "cpu")
     assert batch.next_obs.flatten().tolist() == [2, 3, 3, 1] and batch.rewards.tolist() == [1.5, 1.5, 1, 1]
@@ -378,6 +378,14 @@ def test_a_run_resumes_exactly_in_new_bases():
     whole, resumed = train(sac, total_timesteps=256, **flags), train(sac, **flags)
     sac.train(sac.Args(resume=resumed, total_timesteps=256))
     assert same(saved_state(whole), saved_state(resumed))
+
+
+@pytest.mark.parametrize(("hold", "sums"), [(20, [1, 1, 1, 1, 1.5, 1]), (1, [1.5, 1.5, 1, 1.5, 1.5, 1])])
+def test_a_held_action_is_credited_with_its_own_reward_alone(hold, sums):
+    """Two episodes of three steps that each pay 1. The first four steps are the warm-up."""
+    state, args = fresh(steps=6, num_envs=1, learning_starts=4, warm_up_hold=hold)
+    batch, _ = state.buffer.read(np.arange(6), args, 0.5, "cpu")
+    assert batch.rewards.tolist() == sums and not batch.terminated.any()
 
 
 def test_a_held_action_ends_with_its_episode():
