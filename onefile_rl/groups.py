@@ -36,7 +36,7 @@ class Run:
 class Group:
     task: str
     label: str
-    differing: dict[str, str]  # Every flag that differs within a task; the label may name fewer.
+    differing: dict[str, str]  # Every flag that differs among the script's runs; the label may name fewer.
     finished: list[Run] = field(default_factory=list)
     unfinished: list[Run] = field(default_factory=list)
 
@@ -109,7 +109,7 @@ def find_runs(folders: list[Path]) -> tuple[list[Run], list[str]]:
 
 
 def distinguishing_flags(runs: list[Run]) -> tuple[list[str], list[str]]:
-    """The flags that differ within some task, and enough of them to tell the settings apart."""
+    """The flags that differ among the runs, and enough of them to tell each task's settings apart."""
 
     def variety(names: list[str]) -> int:
         return len({(run.task, *map(run.settings.get, names)) for run in runs})
@@ -117,7 +117,8 @@ def distinguishing_flags(runs: list[Run]) -> tuple[list[str], list[str]]:
     names = sorted(
         {name for run in runs for name in run.settings}, key=lambda name: (name != "code", name != "preset", name)
     )
-    differing, enough = [name for name in names if variety([name]) > variety([])], list[str]()
+    differing = [name for name in names if len({run.settings.get(name) for run in runs}) > 1]
+    enough: list[str] = []
     for name in differing:
         if variety([*enough, name]) > variety(enough):
             enough.append(name)

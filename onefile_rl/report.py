@@ -122,6 +122,17 @@ def aggregate(groups: list[Group], out: Path) -> list[str]:
     ]
 
 
+def settings_table(groups: list[Group]) -> list[str]:
+    """One label can stand for other flags on another task, and then it gets a row for each."""
+    tasks = defaultdict(list)
+    for group in groups:
+        if group.differing:
+            flags = " ".join(f"{name}={value}" for name, value in group.differing.items())
+            tasks[group.label, flags].append(group.task)
+    rows = [[label, ", ".join(names), flags] for (label, flags), names in tasks.items()]
+    return ["## Settings", markdown_table(["Setting", "Tasks", "Every flag that differs"], rows)] if rows else []
+
+
 def report(folders: list[Path], out: Path) -> None:
     runs, unreadable = find_runs(folders)
     groups, repeats = group_runs(runs)
@@ -134,11 +145,7 @@ def report(folders: list[Path], out: Path) -> None:
 
     page += ["## Learning curves", "The mean over seeds and its 95% interval. Unfinished runs are dotted."]
     page += [f"![Training return against {unit}](curves_{unit}.png)" for unit in AXES]
-    if settings := {group.label: group.differing for group in groups if group.differing}:
-        rows = [
-            [label, " ".join(f"{name}={value}" for name, value in flags.items())] for label, flags in settings.items()
-        ]
-        page += ["## Settings", markdown_table(["Setting", "Every flag that differs"], rows)]
+    page += settings_table(groups)
     unfinished = [f"Unfinished: {run.folder}" for group in groups for run in group.unfinished]
     if notes := unfinished + unreadable + repeats:
         page += ["## Notes", "\n".join(f"- {escape(note)}" for note in notes)]

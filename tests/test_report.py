@@ -133,3 +133,13 @@ def test_success_rates_and_runs_without_a_final_return():
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     page, (row,) = report()
     assert (row["seeds"], row["success_rate"]) == ("2", "0.75") and "| 75% |" in page and "No final return" in page
+
+
+def test_the_settings_table_is_true_of_every_task():
+    make_run("A", 1, 1, rate=1, soap=False, steer=1)
+    make_run("A", 1, 1, rate=2, soap=True, steer=1)
+    make_run("B", 1, 1, rate=1, soap=True, steer=0)
+    make_run("C", 1, 1, rate=1, soap=True, steer=0)
+    page, _ = report()
+    assert "| ppo rate=1 | A | rate=1 soap=false steer=1 |" in page
+    assert "| ppo rate=1 | B, C | rate=1 soap=true steer=0 |" in page
