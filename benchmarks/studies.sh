@@ -41,7 +41,7 @@ main() {
     ppo-ablation)  # To compare with the same seeds of ppo-1m.
       read -ra seeds <<< "${SEEDS:-11 12 13}"
       ppo --env-ids Walker2d-v5 --vary soap false -- --eval-every 0
-      ppo --env-ids Hopper-v5 --vary steer-kl 0 -- --eval-every 0
+      ppo --env-ids Walker2d-v5 Hopper-v5 HalfCheetah-v5 --vary steer-kl 0 -- --eval-every 0
       ppo --env-ids Walker2d-v5 --vary gae-lambda 0.8 -- --eval-every 0
       ppo --env-ids HalfCheetah-v5 --vary gae-lambda 0.95 -- --eval-every 0
       ppo --env-ids Swimmer-v5 --vary extend-horizon false -- --eval-every 0
