@@ -108,7 +108,7 @@ class Args:
     target_kl: Positive | None = None  # Skip the remaining epochs once one ends with an approximate KL above this.
     learning_rate: NonNegative = 1e-3  # Adam's step size.
     anneal_lr: bool = True  # Lower the learning rate and --steer-kl linearly to 0 over the budget.
-    steer_kl: NonNegative = 0.1  # Steer the actor's learning rate towards this KL per update; 0 turns it off.
+    steer_kl: NonNegative = 0.1  # Steer the actor's rate to this KL per update, less for under 6 actions; 0 is off.
     soap: bool = True  # Take Adam's steps in the eigenbasis of each weight matrix's gradients.
     weight_decay: NonNegative = 0.2  # Each step multiplies the weight matrices by 1 - this x the learning rate.
     max_grad_norm: NonNegative = 0.5  # Scale gradients down to this norm; 0 turns it off.
@@ -730,6 +730,11 @@ def adapt_kl_coef(kl_coef: float, kl: float, kl_target: float) -> float:
     return kl_coef
 
 
+def kl_share(action_dim: int) -> float:
+    """How much of --steer-kl a task gets. A KL sums over the actions, so the same KL moves each of a few further."""
+    return min(action_dim / 6, 1)
+
+
 def steer_boost(boost: float, kl: float, wanted_kl: float) -> float:
     """The next factor on the actor's learning rate.
 
@@ -1041,7 +1046,8 @@ def train(args: Args) -> Path:
                 if state.rewarded or not args.wait_for_reward:
                     losses = update(state, rollout, args, take_step)
                     run.log({f"losses/{name}": value for name, value in losses.items()})
-                    state.boost = steer_boost(state.boost, losses["kl"].item(), args.steer_kl * remaining)
+                    wanted_kl = args.steer_kl * kl_share(envs.spaces.action_dim) * remaining
+                    state.boost = steer_boost(state.boost, losses["kl"].item(), wanted_kl)
                 run.tick()  # Saves and evaluates when they are due, and stops here after Ctrl-C.
     if not state.rewarded:
         warn("every reward was 0, so there was nothing to learn from: add a shaping term")

@@ -346,6 +346,14 @@ def test_only_the_actors_rate_is_steered(target, expected):
     assert (others["lr"], actor["lr"], len(actor["params"])) == pytest.approx((0.00025, expected[-1] / 1000, 6))
 
 
+@pytest.mark.parametrize(("env_id", "first"), [("Pendulum-v1", 0.1), ("Hopper-v5", 0.3), ("Ant-v5", 0.6)])
+def test_fewer_than_six_actions_get_their_share_of_the_kl(env_id, first, monkeypatch):
+    wanted = []
+    monkeypatch.setattr(ppo, "steer_boost", lambda boost, kl, wanted_kl: wanted.append(wanted_kl) or boost)
+    train(ppo, env_id=env_id, steer_kl=0.6)
+    assert wanted == pytest.approx([first * remaining for remaining in (1, 0.75, 0.5, 0.25)])
+
+
 @given(seeds)
 def test_soap_turns_a_steady_gradient_into_its_orthogonal_factor(seed):
     """Adam steps by sign(G). For G = U S Vᵀ, SOAP's bases are U and V, and so it steps by U Vᵀ."""
