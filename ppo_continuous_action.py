@@ -678,7 +678,8 @@ def next_noise(noise: Tensor, correlated: bool) -> Tensor:
 def choose_lambda(action_dim: int, horizon: Horizon) -> float:
     """A high λ sees a fall or a stall before the critic has learned to. It also lets in every later action's noise."""
     consequences_come_late = horizon.has_terminated or horizon.is_long
-    return 0.95 if consequences_come_late and action_dim <= 6 else 0.8
+    is_cut_early = 0 < horizon.limit <= 100  # Most of V then lies past the limit, where the critic can only guess.
+    return 0.95 if (consequences_come_late or is_cut_early) and action_dim <= 6 else 0.8
 
 
 def compute_gae(

@@ -319,10 +319,15 @@ def test_lambda_is_high_for_few_actions_with_late_consequences_unless_it_is_give
     state.agent.value = lambda obs: 0 * obs[..., 0]
     rollout = ppo.collect(state, args)
     state.horizon.gamma = lambda _: 1
-    vars(state.horizon).update(has_terminated=sign == "has_terminated", is_long=sign == "is_long")
+    vars(state.horizon).update(has_terminated=sign == "has_terminated", is_long=sign == "is_long", limit=1000)
     centre = rollout.rewards.mean().item() if sign == "is_long" else 0
     advantage = ppo.estimate_advantages(state, rollout, args)[0][1]
     assert advantage == pytest.approx((1 - centre) * (1 + expected))
+
+
+@pytest.mark.parametrize(("actions", "limit", "expected"), [(2, 100, 0.95), (2, 101, 0.8), (2, None, 0.8), (7, 9, 0.8)])
+def test_lambda_is_high_under_a_short_time_limit(actions, limit, expected):
+    assert ppo.choose_lambda(actions, ppo.Horizon(ppo.Args(), limit)) == expected
 
 
 def test_adaptive_kl_is_left_to_steer_the_kl_alone():
