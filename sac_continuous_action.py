@@ -490,42 +490,67 @@ def warn_of_outlier(what: str, value: float, step: int) -> None:
 
 
 class Horizon:
-    """Looks ahead to the time limit once a run proves short-sighted, in a task that only the time limit ends.
+    """Raises γ, which sees about 1 / (1 - γ) steps ahead, once 16 episodes in a row show a sign of short sight.
 
-    A short-sighted policy takes a quick gain and then stalls. The sign of that is 16 episodes in a row whose first
-    tenth paid more per step than their rest. Then γ becomes 1 - 1 / time limit. One termination undoes that for good,
-    since `centre_targets` shifts the rewards, which would change what a termination is worth.
+    Fading rewards: the policy takes a quick gain and then stalls. γ becomes 1 - 1 / time limit. One termination undoes
+    that for good, since `centre_targets` shifts the rewards, which would change what a termination is worth.
+
+    Late terminations: the policy runs into a fall that is too far off to matter. The horizon doubles, with no shift.
     """
 
     def __init__(self, args: Args, time_limit: int | None) -> None:
+        self.enabled = args.extend_horizon
         self.gamma = self.first_gamma = args.gamma
         self.limit = time_limit or 0
-        outlasts_gamma = self.limit >= 10 and 1 - 1 / self.limit > args.gamma  # γ sees 1 / (1 - γ) steps ahead.
-        self.watching = args.extend_horizon and outlasts_gamma
+        outlasts_gamma = self.limit >= 10 and 1 - 1 / self.limit > args.gamma
+        self.watching = self.enabled and outlasts_gamma  # For fading rewards.
         self.sums = np.zeros((args.num_envs, 2))  # Of each env's rewards: in the first tenth, and in the rest.
-        self.streak = 0
+        self.streak = self.late_streak = 0
 
-    def update(self, lengths: np.ndarray, rewards: Tensor, terminated: Tensor) -> None:
+    def update(self, lengths: np.ndarray, rewards: Tensor, terminated: Tensor, truncated: Tensor) -> None:
         """One step of every env. `lengths` are those of the episodes before the step. All [N]."""
-        if not self.watching:
-            return
-        if terminated.any():
+        if self.watching and terminated.any():
             self.gamma, self.watching = self.first_gamma, False
-            return
+        if self.watching:
+            self.watch_rewards(lengths, rewards.numpy(force=True))
+        if self.enabled and self.gamma == self.first_gamma:
+            self.watch_endings(lengths + 1, terminated.numpy(force=True), truncated.numpy(force=True))
+
+    def watch_rewards(self, lengths: np.ndarray, rewards: np.ndarray) -> None:
+        """An episode fades if its first tenth pays more per step than its rest."""
         tenth = self.limit // 10
         self.sums[lengths == 0] = 0
         column = np.where(lengths < tenth, 0, 1)
-        self.sums[np.arange(len(lengths)), column] += rewards.numpy(force=True)
+        self.sums[np.arange(len(lengths)), column] += rewards
         for early, late in self.sums[lengths == self.limit - 1]:
             faded = early / tenth > late / (self.limit - tenth)
             self.streak = self.streak + 1 if faded else 0
             if self.streak == 16 and self.gamma == self.first_gamma:
-                self.gamma = 1 - 1 / self.limit
-                say(f"rewards fade within each episode, so gamma is now {self.gamma:g} (--no-extend-horizon keeps it)")
+                self.raise_gamma(1 - 1 / self.limit, "rewards fade within each episode")
+
+    def watch_endings(self, lengths: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> None:
+        """A termination is late after three horizons: seen from the episode's start, it counts for 5% or less."""
+        is_late = terminated & (lengths * (1 - self.first_gamma) >= 3)
+        for late in is_late[terminated | truncated]:
+            self.late_streak = self.late_streak + 1 if late else 0
+            if self.late_streak == 16:
+                self.raise_gamma((1 + self.first_gamma) / 2, "episodes terminate further off than gamma sees")
+
+    def raise_gamma(self, gamma: float, reason: str) -> None:
+        self.gamma = gamma
+        say(f"{reason}, so gamma is now {gamma:g} (--no-extend-horizon keeps it)")
+
+    def centred_gamma(self) -> float:
+        """The γ whose rise `centre_targets` makes up for: that after fading rewards, and no other."""
+        return self.gamma if self.watching else self.first_gamma
 
     def inherit(self, state: dict[str, Any]) -> None:
         """For --init-from: a trained policy no longer shows the sign, so a horizon that its own run extended stays."""
-        if self.watching and state["gamma"] > state["first_gamma"]:
+        if not self.enabled or state["gamma"] == state["first_gamma"]:
+            return
+        if not state["watching"]:
+            self.gamma, self.watching = (1 + self.first_gamma) / 2, False
+        elif self.watching:
             self.gamma = 1 - 1 / self.limit
 
     def state_dict(self) -> dict[str, Any]:
@@ -649,7 +674,7 @@ def compute_q_target(
 def centre_targets(y: Tensor, next_q: Tensor, discounts: Tensor, gamma: Tensor, first_gamma: float) -> Tensor:
     """Raising the discount from γ₀ to γ adds (γ - γ₀) Q′ to each step. Take its mean off again, so Q keeps its size.
 
-    This changes nothing until `Horizon` raises γ.
+    This changes nothing until `Horizon` finds that rewards fade.
     """
     steps = (1 - discounts) / (1 - gamma).clamp(min=1e-9)  # 1 + γ + ... + γⁿ⁻¹
     return y - steps * (gamma - first_gamma) * next_q.mean()
@@ -926,7 +951,7 @@ def collect(state: TrainState, args: Args) -> None:
         actions = agent.act(agent.normalize(obs), sampled=True)
     next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))
     state.actions = actions
-    state.horizon.update(lengths, rewards, terminated)
+    state.horizon.update(lengths, rewards, terminated, truncated)
     # Only the statistics change here. Rewards are stored raw, and scaled in gradient_step.
     agent.scale_reward.update(rewards[None], (terminated | truncated)[None], envs.global_step)
     state.buffer.add(Transitions(obs, actions, next_obs, rewards, terminated), truncated)
@@ -1016,7 +1041,7 @@ def update(state: TrainState, args: Args, progress: float, take_step: Callable[.
     """Draw a batch from the buffer, and learn from it. `take_step` is gradient_step, perhaps compiled."""
     slots, weights = state.buffer.sample(args.batch_size, progress)
     raw, discounts = state.buffer.read(slots, args, state.horizon.gamma, state.envs.device)
-    state.gamma.fill_(state.horizon.gamma)
+    state.gamma.fill_(state.horizon.centred_gamma())
     state.target_entropy.fill_(entropy_target(args, state.envs.spaces.action_dim, progress))
     state.updates += 1
     actors_turn = state.updates % args.policy_frequency == 0
@@ -1061,7 +1086,7 @@ class TrainState:
     critic_soap: Soap
     horizon: Horizon
     actions: Tensor  # The latest of each env.
-    gamma: Tensor  # These two are tensors, since each new float would make torch.compile start again.
+    gamma: Tensor  # For centre_targets. These two are tensors, since a new float would make torch.compile start again.
     target_entropy: Tensor
     updates: int = 0
     losses: dict[str, Tensor] = field(default_factory=dict)  # The latest values, for the curves under losses/.

@@ -32,7 +32,7 @@ def gamma_after(script, episodes, terminated_in=None, **flags):
             horizon.update(rewards, terminated)
         else:
             for length in range(len(episode)):
-                horizon.update(np.array([length]), rewards[length], terminated[length])
+                horizon.update(np.array([length]), rewards[length], terminated[length], torch.tensor([length == 199]))
     return horizon.gamma(args) if script is ppo else horizon.gamma
 
 
@@ -60,6 +60,35 @@ def test_ppo_keeps_it_if_gains_are_paid_back_in_the_first_32_episodes(episodes, 
 def test_sac_extends_it_after_16_whole_episodes_in_a_row_fade(episodes, is_long, capsys):
     assert gamma_after(sac, episodes) == (LONG[sac] if is_long else sac.Args.gamma)
     assert capsys.readouterr().out.count("gamma is now 0.995") == is_long
+
+
+def horizon_after_endings(lengths, **flags):
+    """Episodes of these lengths, of which those under 1000 steps terminate."""
+    horizon = sac.Horizon(sac.Args(num_envs=2, **flags), time_limit=1000)
+    for length in lengths:  # The second env is in the middle of an episode.
+        terminated, truncated = torch.tensor([[length < 1000, False], [length == 1000, False]])
+        horizon.update(np.array([length - 1, 500]), torch.zeros(2), terminated, truncated)
+    return horizon
+
+
+@pytest.mark.parametrize(("lengths", "flags", "expected"), [
+    ([300] * 16, {}, 0.995), ([20] + [999] * 64 + [20] + [999] * 16, {}, 0.995), ([300] * 15, {}, 0.99),
+    ([299] * 16, {}, 0.99), ([500] * 15 + [1000, 500], {}, 0.99), ([500] * 15 + [20, 500], {}, 0.99),
+    ([500] * 16, {"gamma": 0.9}, 0.9), ([31] * 16, {"gamma": 0.9, "extend_horizon": True}, 0.95),
+    ([500] * 16, {"gamma": 1, "extend_horizon": True}, 1),
+])  # fmt: skip
+def test_sac_doubles_it_once_after_16_late_terminations_in_a_row(lengths, flags, expected, capsys):
+    horizon = horizon_after_endings(lengths, **flags)
+    assert horizon.gamma == pytest.approx(expected)
+    assert capsys.readouterr().out.count("gamma is now") == (expected in (0.995, 0.95))
+
+
+@pytest.mark.parametrize(("flags", "expected"), [({}, 0.995), ({"gamma": 0.9}, 0.9)])
+def test_fine_tuning_keeps_a_doubled_horizon_through_later_terminations(flags, expected):
+    horizon = sac.Horizon(sac.Args(num_envs=1, **flags), time_limit=1000)
+    horizon.inherit(horizon_after_endings([500] * 16).state_dict())
+    horizon.update(np.array([3]), torch.zeros(1), torch.tensor([True]), torch.tensor([False]))
+    assert horizon.gamma == expected
 
 
 @pytest.mark.parametrize("terminated_in", [0, 33])

@@ -409,17 +409,30 @@ def test_only_the_default_critics_normalise_their_layers(preset, layers):
         assert [type(layer).__name__ for layer in network[1:-1]] == expected.split()
 
 
+def loss_with_q_at(value, state, args):
+    for critics in state.critics, state.targets:
+        for network in critics.q1, critics.q2:
+            torch.nn.init.zeros_(network[-1].weight)
+            torch.nn.init.constant_(network[-1].bias, value)
+    sac.update(state, args, 0, sac.gradient_step)
+    return state.losses["qf_loss"]
+
+
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_a_longer_horizon_keeps_the_mean_value(n_step):
     """With rewards of 1 and γ = 0.9, Q = 10 stays the fixed point when γ becomes 0.99."""
     state, args = fresh(gamma=0.9, extend_horizon=True, n_step=n_step, norm_reward=False, autotune=False, alpha=0)
-    state.horizon.gamma = 0.99
-    for critics in state.critics, state.targets:
-        for network in critics.q1, critics.q2:
-            torch.nn.init.zeros_(network[-1].weight)
-            torch.nn.init.constant_(network[-1].bias, 10)
-    sac.update(state, args, 0, sac.gradient_step)
-    assert state.losses["qf_loss"] < 1e-8
+    state.horizon.gamma, state.horizon.watching = 0.99, True
+    assert loss_with_q_at(10, state, args) < 1e-8
+
+
+def test_a_horizon_doubled_for_late_terminations_leaves_the_rewards_whole():
+    """With rewards of 1, the fixed point moves from Q = 2 to 4 as γ goes from 0.5 to 0.75."""
+    task = {"env_id": "toy_envs:Counter-v0", "env_kwargs": {"terminate_at": 6, "max_episode_steps": 10}}
+    flags = {"gamma": 0.5, "extend_horizon": True, "norm_reward": False, "autotune": False, "alpha": 0}
+    state, args = fresh(steps=6 * 16 + 2, num_envs=1, **task, **flags)
+    state.buffer.keep_newest(2)  # The first steps of an episode, so none is a termination.
+    assert loss_with_q_at(4, state, args) < 1e-8
 
 
 def test_batch_norm_needs_no_thought(monkeypatch):
