@@ -48,7 +48,7 @@ main() {
       ppo --env-ids MountainCarContinuous-v0 --vary correlated-steps 0 -- --eval-every 0 ;;
     ppo-easy)
       ppo --env-ids Reacher-v5 InvertedDoublePendulum-v5 Pendulum-v1 -- --eval-every 0 ;;
-    sac-1m)  # Some 16 hours of one core, so it can be run in parts: TASKS='Ant-v5 Reacher-v5' SEEDS=2.
+    sac-1m)  # Some 10 hours of one core, so it can be run in parts: TASKS='Ant-v5 Reacher-v5' SEEDS=2.
       read -ra tasks <<< "${TASKS:-${robots[*]} Swimmer-v5 Reacher-v5}"
       sac --env-ids "${tasks[@]}" -- --compile "${final[@]}"
       python benchmarks/tally.py runs/sac-1m benchmarks/results/sac-1m.csv docs/images/sac-1m-steps.png
