@@ -56,14 +56,16 @@ main() {
     sac-short)
       sac --env-ids MountainCarContinuous-v0 -- --compile --total-timesteps 1e5
       sac --env-ids Reacher-v5 InvertedDoublePendulum-v5 -- --compile --total-timesteps 2e5 "${final[@]}" ;;
-    sac-ablation)  # MountainCar and Reacher are to compare with sac-short, and at 1M with sac-1m.
+    sac-ablation)  # MountainCar and Reacher are to compare with sac-short, and the runs of 1M steps with sac-1m.
       local short=(--compile --total-timesteps 1e5 "${final[@]}") longer=(--compile --total-timesteps 2e5 "${final[@]}")
       sac --env-ids HalfCheetah-v5 --vary soap true false -- "${short[@]}"
       sac --env-ids HalfCheetah-v5 --vary recency 0 -- "${short[@]}"
       sac --env-ids Ant-v5 --vary critic-layer-norm true false -- "${longer[@]}"
       sac --env-ids HalfCheetah-v5 --vary entropy-drop 0 -- "${short[@]}"
       sac --env-ids Ant-v5 Reacher-v5 --vary entropy-drop 0 -- "${longer[@]}"
-      sac --env-ids Reacher-v5 --vary entropy-drop 0 --vary total-timesteps 1e6 -- --compile "${final[@]}"
+      sac --env-ids Ant-v5 --vary soap false -- "${longer[@]}" --entropy-drop 0
+      sac --env-ids HalfCheetah-v5 Humanoid-v5 Reacher-v5 --vary entropy-drop 0 --vary total-timesteps 1e6 \
+        -- --compile "${final[@]}"
       sac --env-ids Swimmer-v5 --vary extend-horizon true false -- "${longer[@]}"
       sac --env-ids MountainCarContinuous-v0 --vary warm-up-hold 1 -- --compile --total-timesteps 1e5 ;;
     ppo-0.1 | sac-0.1)
