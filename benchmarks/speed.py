@@ -48,6 +48,11 @@ def one_and_two_workers(task: str, rollouts: int) -> list[Contestant]:
     return [ours(f"{task}, one worker", window, 2, task), ours(f"{task}, two", window, 2, task, num_workers=2)]
 
 
+def on_cpu_and_gpu(name: str, window: tuple[int, int], **flags: Any) -> list[Contestant]:
+    return [ours(f"{name}, CPU", window, **flags), ours(f"{name}, GPU", window, cuda=True, **flags)]
+
+
+WIDE: dict[str, Any] = {"hidden_sizes": (1024, 1024)}
 SHORT: dict[str, Any] = {"learning_starts": 200}
 REFERENCE: dict[str, Any] = SHORT | {"preset": "reference"}
 TABLES = {  # A table's ratios are to its first row, or for workers to the task's first.
@@ -72,6 +77,16 @@ TABLES = {  # A table's ratios are to its first row, or for workers to the task'
         *one_and_two_workers("Hopper-v5", 6),
         *one_and_two_workers("Humanoid-v5", 3),
         *one_and_two_workers("SlowPython-v0", 1),
+    ],
+    "ppo-gpu": [
+        *on_cpu_and_gpu("default", (4096, 36864)),
+        *on_cpu_and_gpu("--compile", (4096, 36864), compile=True),
+        *on_cpu_and_gpu("1024 wide", (4096, 12288), **WIDE),
+    ],
+    "sac-gpu": [
+        *on_cpu_and_gpu("default", (1200, 4000), **SHORT),
+        *on_cpu_and_gpu("--compile", (1200, 4000), compile=True, **SHORT),
+        *on_cpu_and_gpu("1024 wide", (400, 800), **WIDE, **SHORT),
     ],
 }
 
@@ -130,7 +145,7 @@ def train(contestant: Contestant, algorithm: str, folder: str) -> None:
             return step(envs, actions)
 
         script.Envs.step = timed_step
-        script.train(script.Args(env_id=contestant.task, run_dir=folder, cuda=False, **contestant.flags))
+        script.train(script.Args(env_id=contestant.task, run_dir=folder, **{"cuda": False} | contestant.flags))
     importlib.import_module("torch").set_num_threads(1)
     peer = getattr(importlib.import_module(contestant.package), algorithm.upper())
     model = peer("MlpPolicy", gym.make(contestant.task, disable_env_checker=True), seed=1, device="cpu")
@@ -169,7 +184,7 @@ def gain_from_second_core() -> float:
 
 
 def main(
-    tables: tuple[Literal["ppo", "sac", "workers"], ...] = ("ppo", "sac", "workers"),
+    tables: tuple[Literal["ppo", "sac", "workers", "ppo-gpu", "sac-gpu"], ...] = ("ppo", "sac", "workers"),
     repeats: int = 5,
     rows: str = "",
     scripts: Path = ROOT,
@@ -187,10 +202,12 @@ def main(
         for package in {each.package for each in contestants} - {"ours"}:
             if not importlib.util.find_spec(package):
                 sys.exit(f'error: {package} is missing: pip install ".[benchmark]"')
+        if "gpu" in table and not importlib.import_module("torch").cuda.is_available():
+            sys.exit(f"error: the table {table} needs a GPU, and torch finds none")
         results: dict[str, list[Measurement]] = {each.name: [] for each in contestants}
         for contestant in contestants * repeats:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                future = pool.submit(measure, contestant, "sac" if table == "sac" else "ppo", scripts)
+                future = pool.submit(measure, contestant, "sac" if "sac" in table else "ppo", scripts)
                 results[contestant.name].append(future.result())
         print(f"| {table} | Steps/s | Each repeat | Ratio | Start-up, s | Peak MB | Worker's MB |")
         print("|---" * 7 + "|")
