@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "filelock>=3.20", "gymnasium[mujoco]>=1.4,<2", "mujoco>=4.2,<4.3", "numpy>=2.2",
+#   "filelock>=3.24.2", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.3,<4.3", "numpy>=2.2",
 #   "tensorboard>=2.22", "torch>=2.13", "tqdm>=4.67", "tyro>=1.0.17,<2",
 # ]
 # ///
@@ -12,25 +12,15 @@
     python ppo_continuous_action.py --resume runs/<folder>
 
 Sections: 1 flags, 2 the task and its scaling, 3 networks, 4 maths and updating, 5 training. All that decides what is
-learned is in those. Section 6, the runtime, can stay unread.
+learned is in those: start at `train`. Section 6, the runtime, can stay unread.
 
-Beyond the paper: observations, rewards and advantages are normalised, gradients are clipped, and a time limit
-bootstraps from the last observation. The default preset also steps many envs at once, compresses outliers where the
-textbook clips, recomputes the advantages as the critic improves, and uses wider networks with weight decay. It takes
-curvature-aware steps at a rate that the KL steers, begins with correlated noise, and fits γ and λ to the task.
+`--preset reference` is the textbook's PPO, and REFERENCE lists where the default departs from it.
 """
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import copy
-import csv
-import difflib
-import errno
-import functools
-import importlib.util
-import inspect
 import itertools
 import json
 import math
@@ -39,21 +29,17 @@ import pkgutil
 import random
 import re
 import shlex
-import shutil
 import signal
+import statistics
 import sys
 import tempfile
 import threading
 import time
-import traceback
-import warnings
-import zipfile
-from collections import Counter, OrderedDict, defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
 
 import filelock
 import gymnasium as gym
@@ -61,80 +47,87 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
+from torch.distributions import Normal, kl_divergence
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 ALGORITHM = "ppo"
+SCRIPT = Path(globals().get("__file__", "notebook.py")).resolve()
 
 # ======== 1. Flags ========
-# Count, Fraction and the like are ints and floats with a range. Section 6 defines them.
-# In Args, the comment after a flag is its --help, and one on a line of its own begins a group.
+
+Count = Annotated[int, 1, 10**12]  # The two numbers are the lowest and highest values allowed.
+Whole = Annotated[int, 0, 10**12]
+Size = Annotated[int, 1, 4096]
+Fraction = Annotated[float, 0, 1]
+NonNegative = Annotated[float, 0, 1e30]
+Positive = Annotated[float, 1e-30, 1e30]
+JsonObject = dict[str, Any]
 
 
-@dataclass(kw_only=True)
+@dataclass(init=False)
 class Args:
     """Train a PPO agent."""
 
-    # Task and budget
+    TASK: ClassVar = "Task and budget"  # Each of these is a heading in --help.
     env_id: str = "HalfCheetah-v5"  # A task with Box actions; module:Name-v0 imports the module first.
     env_kwargs: JsonObject = field(default_factory=dict)  # Arguments for the task's constructor.
     wrappers: tuple[str, ...] = ()  # Callables from env to env, each as module:name, applied in order.
     total_timesteps: Count = 1_000_000  # The budget, in transitions over all envs.
     preset: Literal["fast", "reference"] = "fast"  # Our tuned settings, or the textbook's. A flag beats the preset.
-    seed: Seed = 1  # On a CPU, the same seed repeats a run exactly.
+    seed: Annotated[int, 0, 2**32 - 1] = 1  # On a CPU, the same seed repeats a run exactly.
+    env_seeds: Count = 2**31  # The seed of each episode is below this.
 
-    # Loss
+    LOSS: ClassVar = "Loss"
+    gamma: Fraction = 0.993  # Discount per step.
+    gae_lambda: Fraction = 0.9  # 0 trusts the critic, 1 the sampled returns.
     objective: Literal["clip", "adaptive-kl", "fixed-kl", "none"] = "clip"  # What keeps the new policy near the old.
     clip_coef: NonNegative = 0.2  # Epsilon: how far the ratio may move from 1. Also the limit of --clip-vloss.
     kl_coef: NonNegative = 1.0  # Weight of the KL penalty; its first value under adaptive-kl.
     kl_target: Positive = 0.01  # The KL per update that adaptive-kl steers towards.
-    gamma: Fraction = 0.993  # Discount per step.
-    extend_horizon: bool = True  # Use a gamma near 1 where early gains are paid back. Giving --gamma turns it off.
-    gae_lambda: Fraction | None = None  # 0 trusts the critic, 1 the sampled returns; left out, 0.95 or 0.8 by task.
     vf_coef: NonNegative = 0.5  # Weight of the value loss.
     ent_coef: NonNegative = 0.0  # Weight of the entropy bonus.
     norm_adv: bool = True  # Standardise the advantages in each minibatch.
     clip_vloss: bool = False  # Clip the value's change as the ratio is clipped.
     recompute_adv: bool = True  # Recompute the advantages with the latest critic before each epoch.
 
-    # Rollout and update
-    num_envs: Size = 32  # Copies of the task, stepped together. If you set only --num-steps, 2048 / that.
-    num_steps: Count | None = None  # Steps per env in a rollout; left out, 2048 / num-envs.
-    stagger_envs: bool = True  # Cut early episodes short, so that the envs do not all reset together.
+    UPDATE: ClassVar = "Rollout and update"
+    num_envs: Size = 32  # Copies of the task; left out, fewer for very long episodes, or 2048 / --num-steps.
+    num_steps: Count | None = None  # Steps per env in a rollout; left out, 2048 / --num-envs.
+    stagger_envs: bool = True  # Cut the first episodes short, so that the envs do not all reset together.
     correlated_steps: Whole = 65_536  # For up to this many transitions, the noise of half the envs changes slowly.
     wait_for_reward: bool = True  # Make no update before the first reward that is not 0.
     num_minibatches: Count = 4  # Gradient steps per epoch.
     update_epochs: Size = 4  # Passes over each rollout.
     target_kl: Positive | None = None  # Skip the remaining epochs once one ends with an approximate KL above this.
     learning_rate: NonNegative = 1e-3  # Adam's step size.
-    anneal_lr: bool = True  # Lower the learning rate and --steer-kl linearly to 0 over the budget.
-    steer_kl: NonNegative = 0.1  # Steer the actor's rate to this KL per update, less for under 6 actions; 0 is off.
+    anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
     soap: bool = True  # Take Adam's steps in the eigenbasis of each weight matrix's gradients.
     weight_decay: NonNegative = 0.2  # Each step multiplies the weight matrices by 1 - this x the learning rate.
     max_grad_norm: NonNegative = 0.5  # Scale gradients down to this norm; 0 turns it off.
 
-    # Network
+    NETWORK: ClassVar = "Network"
     hidden_sizes: tuple[Size, ...] = (128, 128)  # Widths of the hidden layers.
     activation: Literal["leaky-relu", "tanh"] = "leaky-relu"  # What follows each hidden layer.
     init_gain: Positive = 0.5  # The scale of the hidden layers' orthogonal weights at the start.
     critic_layer_norm: bool = True  # Normalise the critic's own hidden layers before their activation.
     shared_trunk: bool = False  # Policy and value share their hidden layers.
     log_std_init: Annotated[float, -20, 20] = -0.8  # The policy's log standard deviation at the start.
-
-    # Scaling
-    obs_history: Size = 1  # Observe this many last observations, and the actions between them.
-    norm_obs: bool = True  # Standardise observations with running statistics.
-    obs_clip: Positive | None = None  # Clip standardised observations at this, in place of compressing them.
-    norm_reward: bool = True  # Divide rewards by the running spread of the discounted return.
-    reward_clip: Positive | None = None  # Clip scaled rewards at this, in place of compressing outliers.
     scale_actions: bool = True  # Map the policy's [-1, 1] onto the task's bounds, where they are finite.
 
-    # Folder and curves
-    exp_name: str = Path(__file__).stem  # Goes into the name of the run's folder.
+    SCALING: ClassVar = "Scaling"
+    obs_history: Size = 1  # Observe this many last observations, and the actions between them.
+    norm_obs: bool = True  # Standardise observations with running statistics.
+    obs_clip: Positive | None = None  # Use the textbook's statistics, and clip standardised observations at this.
+    norm_reward: bool = True  # Divide rewards by the usual size of their discounted sum.
+    reward_clip: Positive | None = None  # Use the textbook's statistics, and clip scaled rewards at this.
+
+    FOLDER: ClassVar = "Folder and curves"
+    exp_name: str = SCRIPT.stem  # Goes into the name of the run's folder.
     run_dir: Path | None = None  # The run's folder, in place of a generated name under runs/.
     resume: Path | None = None  # Continue the run in this folder. If it is also --run-dir, it may be new.
-    allow_other_code: bool = False  # With --resume: go on although another script made the run.
-    init_from: Path | None = None  # Start a new run from the networks, normalisers and flags of this one.
+    allow_other_code: bool = False  # With --resume: go on although the script or the env is another.
+    init_from: Path | None = None  # Start a new run from the networks and flags of this one.
     checkpoint_every: Whole = 100_000  # Transitions between checkpoints; 0 saves only at the start and the end.
     log_info: tuple[str, ...] = ()  # Keys of the env's info to sum over each episode, besides those named reward*.
     capture_video: bool = False  # Film evaluation episodes into the run's folder.
@@ -143,7 +136,7 @@ class Args:
     wandb_entity: str | None = None  # The Weights & Biases team.
     save_model: bool = True  # Accepted for CleanRL's command lines; the model is always saved.
 
-    # Evaluation
+    EVALUATION: ClassVar = "Evaluation"
     eval_every: Whole = 100_000  # Transitions between evaluations; 0 evaluates only at the end.
     eval_episodes: Annotated[int, 0, 10**6] = 10  # Episodes per evaluation; 0 never evaluates.
     eval_env_kwargs: JsonObject = field(default_factory=dict)  # Overrides --env-kwargs in evaluation.
@@ -152,42 +145,27 @@ class Args:
     best: bool = False  # With --evaluate: the best policy, not the latest.
     sampled: bool = False  # With --evaluate: sample actions, as in training.
 
-    # Speed
+    SPEED: ClassVar = "Speed"
     threads: Size = 1  # Torch threads.
-    num_workers: Size = 1  # Processes that step the envs; changes the speed, never the result.
+    num_workers: Size = 1  # Processes that step the envs.
     compile: bool = False  # Pass the whole gradient step through torch.compile.
     cuda: bool = False  # Use a GPU if there is one.
     torch_deterministic: bool = True  # Ask cuDNN for repeatable kernels.
 
-    def __new__(cls, **flags: Any) -> Args:
-        """Notes which flags were passed. `settle_flags` takes the others from the preset."""
-        args = super().__new__(cls)
-        vars(args)["given"] = set(flags)
-        return args
+    def __init__(self, **given: Any) -> None:
+        """A flag that is given beats the preset, and the preset beats the defaults above."""
+        self.given = check_flags(given)
+        self.env_kwargs, self.eval_env_kwargs = {}, {}
+        preset = REFERENCE if given.get("preset") == "reference" else {}
+        vars(self).update(preset | self.given)
 
-    def __post_init__(self) -> None:
-        chosen_steps = None if isinstance(self.num_steps, Derived) else self.num_steps
-        envs_are_chosen = "num_envs" in given_flags(self) and not isinstance(self.num_envs, Derived)
-        settle_flags(self)
-        if "gamma" in given_flags(self) and "extend_horizon" not in given_flags(self):
-            self.extend_horizon = False
-        if self.objective == "adaptive-kl" and "steer_kl" not in given_flags(self):
-            self.steer_kl = 0.0  # Two controllers would pull the same KL towards different targets.
-        # Whichever of num_envs and num_steps was left out is Derived, to keep the rollout at 2048 transitions.
-        if not envs_are_chosen and self.preset == "fast":
-            self.num_envs = Derived(math.ceil(2048 / chosen_steps) if chosen_steps else Args.num_envs)
-        if not chosen_steps:
-            self.num_steps = Derived(math.ceil(2048 / self.num_envs))
-        if self.batch_size < 2 * self.num_minibatches and not (self.resume or self.evaluate):
-            raise UserError(
-                f"a rollout of {self.batch_size} transitions leaves a minibatch with fewer than 2: "
-                f"lower --num-minibatches ({self.num_minibatches}), or raise --num-steps or --num-envs"
-            )
+    @property
+    def steps_per_env(self) -> int:
+        return self.num_steps or math.ceil(2048 / self.num_envs)
 
     @property
     def batch_size(self) -> int:
-        assert self.num_steps is not None
-        return self.num_envs * self.num_steps
+        return self.num_envs * self.steps_per_env
 
     @property
     def budget(self) -> int:
@@ -195,13 +173,8 @@ class Args:
         return math.ceil(self.total_timesteps / self.batch_size) * self.batch_size
 
 
-class Derived(int):
-    """Marks a flag that was worked out from others, so that dataclasses.replace works it out again."""
-
-
 REFERENCE = {  # --preset reference
     "gamma": 0.99,
-    "extend_horizon": False,
     "gae_lambda": 0.95,
     "clip_vloss": True,
     "recompute_adv": False,
@@ -212,7 +185,6 @@ REFERENCE = {  # --preset reference
     "num_minibatches": 32,
     "update_epochs": 10,
     "learning_rate": 3e-4,
-    "steer_kl": 0.0,
     "soap": False,
     "weight_decay": 0.0,
     "hidden_sizes": (64, 64),
@@ -220,64 +192,34 @@ REFERENCE = {  # --preset reference
     "init_gain": math.sqrt(2),
     "critic_layer_norm": False,
     "log_std_init": 0.0,
+    "scale_actions": False,
     "obs_clip": 10.0,
     "reward_clip": 10.0,
-    "scale_actions": False,
 }
 
 # ======== 2. The task and its scaling ========
-# Shapes: T steps, N envs, B samples, A action dimensions.
+# Shapes: T steps, N envs, B samples, F features of an observation, A dimensions of an action.
 
 
 def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
     """One copy of the task, for training, evaluation or video."""
-    env = open_task(args.env_id, args.env_kwargs | kwargs)
-    # Add wrappers of your own here. They see the task's own observations and rewards, before `Features` and any
-    # scaling. They apply to evaluation too, and their state is not saved.
+    import mujoco  # Late, because the import fixes the rendering backend.
+
+    mujoco.set_mju_user_warning(on_mujoco_warning)  # Or it writes MUJOCO_LOG.TXT.
+    env = gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs | kwargs)
+    # Add wrappers of your own here. They see raw values and apply to evaluation too, and their state is not saved.
     for name in args.wrappers:
-        with explained(f"--wrappers {name} must be the module:name of a callable from env to env"):
-            env = pkgutil.resolve_name(name)(env)
-            assert isinstance(env, gym.Env), f"it returned {env!r}"
+        env = pkgutil.resolve_name(name)(env)
+        if not isinstance(env, gym.Env):
+            raise UserError(f"--wrappers {name} must be a callable from env to env, but it returned {env!r}")
     return env
 
 
-def flat(space: gym.Space[Any], value: Any) -> np.ndarray:
-    if not isinstance(space, gym.spaces.Box):
-        value = gym.spaces.flatten(space, value)
-    return np.array(value, np.float64).ravel()  # In float32, a small change in a large reading would be lost.
-
-
-class Features(gym.Wrapper[Any, Any, Any, Any]):
-    """What the agent sees: one flat vector. With a history it is [oldest observation, action, ..., newest]."""
-
-    went_unstable = False  # Set by on_mujoco_warning, when MuJoCo gives up on a step and resets its state.
-
-    def __init__(self, env: gym.Env[Any, Any], history: int) -> None:
-        super().__init__(env)
-        self.history = history
-        self.task_space = env.observation_space
-        self.action_dtype = env.action_space.dtype
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        Features.went_unstable = False
-        obs = flat(self.task_space, obs)
-        no_action = np.zeros(gym.spaces.flatdim(self.action_space))
-        self.seen = np.concatenate([obs, no_action] * (self.history - 1) + [obs])  # The past is padded.
-        return self.seen, info
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action.astype(self.action_dtype))
-        if Features.went_unstable:  # MuJoCo has reset itself, so truncate at the last good observation.
-            Features.went_unstable = False
-            return self.seen, 0.0, False, True, {"went_unstable": True}
-        newest = flat(self.task_space, obs)
-        if self.history == 1:
-            self.seen = newest
-        else:
-            newest = np.append(flat(self.action_space, action), newest)
-            self.seen = np.append(self.seen[len(newest) :], newest)  # The oldest observation and action drop out.
-        return self.seen, np.asarray(reward, float).item(), bool(terminated), bool(truncated), info
+def on_mujoco_warning(text: str) -> None:
+    if "simulation is unstable" in text:
+        Features.went_unstable = True
+    elif "deprecated" not in text:  # gymnasium's own models use what is.
+        print(f"MuJoCo: {text}", file=sys.stderr)
 
 
 class Spaces(NamedTuple):
@@ -288,44 +230,84 @@ class Spaces(NamedTuple):
     low: list[float]
     high: list[float]
 
-    @property
-    def action_dim(self) -> int:
-        return len(self.low)
-
 
 def read_spaces(env: gym.Env[Any, Any], args: Args) -> Spaces:
-    if holds_image(env.observation_space) or not env.observation_space.is_np_flattenable:
-        raise UserError(f"{args.env_id} observes images or no fixed size: wrap it to give a vector of features")
     actions = env.action_space
     if not isinstance(actions, gym.spaces.Box) or actions.dtype.kind != "f":
-        raise UserError(
-            f"{args.env_id} has the actions {actions}, and this script needs a continuous Box: try Pendulum-v1, "
-            "or for discrete actions the fork of PPO in examples/forks/discrete.patch"
-        )
+        way_out = "try Pendulum-v1, or for discrete actions the fork of PPO in examples/forks/discrete.patch"
+        raise UserError(f"{args.env_id} has the actions {actions}, and this script needs a continuous Box: {way_out}")
     if (actions.low == actions.high).all():
         raise UserError(f"no action of {args.env_id} can move, as low equals high: give each actuator a ctrlrange")
-    # The bounds are rounded inwards, so that an action that is clipped in float32 is never outside them.
-    low = [-round_bound_down(-bound) for bound in actions.low.ravel().tolist()]  # Negating twice rounds up.
-    high = [round_bound_down(bound) for bound in actions.high.ravel().tolist()]
-    obs_dim = gym.spaces.flatdim(env.observation_space) * args.obs_history + len(low) * (args.obs_history - 1)
-    return Spaces(obs_dim, actions.shape, low, high)
+    obs_dim = gym.spaces.flatdim(env.observation_space) * args.obs_history + actions.low.size * (args.obs_history - 1)
+    return Spaces(obs_dim, actions.shape, actions.low.ravel().tolist(), actions.high.ravel().tolist())
 
 
-def holds_image(space: gym.Space[Any]) -> bool:
-    if isinstance(space, gym.spaces.Dict):
-        return any(map(holds_image, space.values()))
-    if isinstance(space, gym.spaces.Tuple):
-        return any(map(holds_image, space))
-    shape = space.shape or ()
-    return (len(shape) > 1 and space.dtype == np.uint8) or (len(shape) > 2 and math.prod(shape) >= 1024)
+class Features(gym.Wrapper[Any, Any, Any, Any]):
+    """What the agent sees: one flat vector. With a history it is [oldest observation, action, ..., newest]."""
+
+    went_unstable = False  # MuJoCo has given up on a step, and reset its state.
+
+    def __init__(self, env: gym.Env[Any, Any], args: Args) -> None:
+        super().__init__(env)
+        self.spaces, self.history = read_spaces(env, args), args.obs_history
+        self.task_space, self.action_dtype = env.observation_space, env.action_space.dtype
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
+        obs, no_action = flat(self.task_space, obs), np.zeros(gym.spaces.flatdim(self.action_space))
+        self.seen = np.concatenate([obs, no_action] * (self.history - 1) + [obs])  # The past is padded.
+        if len(self.seen) != self.spaces.obs_dim:
+            raise UserError("reset must return (observation, info), and the observation must fit observation_space")
+        Features.went_unstable, self.worst_reward = False, math.inf
+        return self.seen, info
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action.astype(self.action_dtype))
+        reward = np.asarray(reward, float).item()
+        if Features.went_unstable:
+            return self.cut_at_blow_up(reward)
+        self.worst_reward = min(self.worst_reward, reward)
+        newest = flat(self.task_space, obs)
+        if self.history > 1:  # The oldest observation and action drop out.
+            newest = np.concatenate([self.seen, flat(self.action_space, action), newest])[-len(self.seen) :]
+        self.seen = newest
+        return self.seen, reward, bool(terminated), bool(truncated), info or {}
+
+    def cut_at_blow_up(self, reward: float) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Truncate at the last good observation. The step pays as the episode's worst did, so it is no way out."""
+        for data in vars(self.unwrapped).values():
+            if type(data).__name__ == "MjData":
+                data.warning.number[:] = 0  # MuJoCo reports only the first.
+        worst = reward if self.worst_reward == math.inf else self.worst_reward
+        return self.seen, min(0.0, worst), False, True, {"went_unstable": True}
 
 
-def round_bound_down(bound: float) -> float:
-    """The largest float32 that is not above an upper bound. A bound of 1e30 or more means that there is none."""
-    if bound >= 1e30:
-        return math.inf
-    rounded = np.float32(bound)
-    return float(rounded if float(rounded) <= bound else np.nextafter(rounded, -np.inf))
+def flat(space: gym.Space[Any], value: Any) -> np.ndarray:
+    if not isinstance(space, gym.spaces.Box):
+        value = gym.spaces.flatten(space, value)
+    return np.array(value, np.float64).ravel()  # In float32, a small change in a large reading would be lost.
+
+
+def episode_length(args: Args) -> int:
+    """The time limit. Where there is none, or a wrapper may change it, the length of an episode of random actions."""
+    with make_env(args) as env:
+        if isinstance(env, gym.wrappers.TimeLimit) and env.spec and env.spec.max_episode_steps:
+            return env.spec.max_episode_steps
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        for length in range(1, 10_000):
+            _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            if terminated or truncated:
+                return length
+    return 10_000
+
+
+def envs_that_fit(args: Args) -> int:
+    """Many envs would long see only how their episodes begin. So all must finish one within 50,000 transitions."""
+    num_envs, length = args.num_envs, episode_length(args)
+    while num_envs > 1 and num_envs * length > 50_000:
+        num_envs //= 2
+    return num_envs
 
 
 def soft_clip(x: Tensor, limit: float) -> Tensor:
@@ -335,236 +317,80 @@ def soft_clip(x: Tensor, limit: float) -> Tensor:
     return inside + excess.sign() * excess.abs().log1p()
 
 
-class RunningMoments(nn.Module):
-    """Mean and variance of every row seen so far (Welford's method, a batch at a time)."""
+def without_glitches(x: Tensor, median: Tensor) -> Tensor:
+    """Puts the median in place of any value that is ten times further from it than is usual.  [T, N, F], [F]"""
+    distances = (x - median).abs()
+    furthest = distances.amax(dim=1)  # One for each step, so that a glitch in all envs at once is still one.
+    moves = furthest.where(furthest > 0, torch.nan)  # Only steps with a move count, so a rare cue is no glitch.
+    usual = moves.nanquantile(0.9, dim=0, interpolation="lower")
+    return torch.where(distances > 10 * usual, median, x)
 
-    ROUNDING = 1e-13  # A change smaller than this share of a value is rounding noise.
 
-    def __init__(self, size: int) -> None:
+class Normalizer(nn.Module):
+    """(x - mean) × scale, from all the values so far. In float64 and with no floor, so any units and offset will do.
+
+    With a `clip` it is the textbook's, and scale = 1 / std. Without, the mean is that of the batches' medians, and
+    scale = mean |d| / mean d², with d = x - mean. For a bell curve that is near 1 / std too. But a feature that is
+    mostly at rest, such as a contact force, has a tiny std, and this scales it by the size of its moves instead.
+    """
+
+    def __init__(self, size: int, clip: float | None) -> None:
         super().__init__()
+        self.clip = clip
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-        self.scale = nn.Buffer(torch.ones(size, dtype=torch.float64))  # 1 / spread, ready to use.
+        self.var = nn.Buffer(torch.zeros(size, dtype=torch.float64))  # mean d²
+        self.distance = nn.Buffer(torch.zeros(size, dtype=torch.float64))  # mean |d|
+        self.scale = nn.Buffer(torch.ones(size, dtype=torch.float64))
 
-    def add(self, rows: Tensor) -> None:
+    def forward(self, x: Tensor) -> Tensor:
+        z = (x - self.mean) * self.scale
+        return (z.clamp(-self.clip, self.clip) if self.clip else soft_clip(z, 3)).float()
+
+    def update(self, x: Tensor) -> None:
+        """x is [T, N, F]."""
+        centre = x.mean(dim=(0, 1)) if self.clip else x.flatten(0, 1).median(dim=0).values
+        rows = (x if self.clip else without_glitches(x, centre)).flatten(0, 1)
         self.count.add_(len(rows))
-        from_old_mean = rows - self.mean
-        self.mean.add_(from_old_mean.sum(0) / self.count)
-        from_new_mean = rows - self.mean
-        # The same as var = (old count × var + Σ from_old_mean × from_new_mean) / count.
-        self.var.add_((from_old_mean * from_new_mean - self.var).sum(0) / self.count)
-
-    def forget(self, guess_of_mean: Tensor) -> None:
-        self.count.zero_()
-        self.mean.copy_(guess_of_mean)
-        self.var.zero_()
-
-    def spread(self) -> Tensor:
-        """The standard deviation, however small. For a constant, which has none, it is max(|mean|, 1)."""
-        std = self.var.clamp(min=0).sqrt()
-        return torch.where(std > self.ROUNDING * self.mean.abs(), std, self.mean.abs().clamp(min=1))
+        share = len(rows) / self.count
+        shift = share * (centre - self.mean)
+        self.mean.add_(shift)
+        self.var.add_(shift.square()).lerp_((rows - self.mean).square().mean(dim=0), share)
+        self.distance.lerp_((rows - self.mean).abs().mean(dim=0), share)
+        spread = self.var.sqrt() if self.clip else self.var / self.distance
+        varies = self.distance > 1e-13 * self.mean.abs()  # Anything less is rounding noise on a constant.
+        self.scale.copy_(1 / torch.where(varies, spread, self.mean.abs().clamp(min=1)))
 
 
-def usual_distance(distances: Tensor, counts: Tensor) -> Tensor:
-    """In each column, the 99th percentile of the `counts` largest distances.  [B, features], [features] -> [features]
+class RewardScaler(nn.Module):
+    """Divides rewards by the size of their discounted sum. That is linear, so the best policy stays the task's own.
 
-    The rest are 0. Leaving them out lets a rare cue set its own scale.
-    """
-    last_rank = (counts - 1).clamp(min=0)
-    to_skip = last_rank - (0.99 * last_rank.double()).long()  # The top 1%.
-    largest_first = distances.topk(int(to_skip.max()) + 1, dim=0).values  # Far cheaper than sorting them all.
-    return largest_first.gather(0, to_skip[None])[0]
-
-
-class ObsNormalizer(RunningMoments):
-    """Standardises observations. They enter the statistics a window at a time, where an outlier can be recognised."""
-
-    WINDOW = 1024
-
-    def __init__(self, size: int, args: Args) -> None:
-        super().__init__(size)
-        self.enabled = args.norm_obs
-        self.clip = args.obs_clip
-        self.window: list[Tensor] = []
-        self.last_usual = nn.Buffer(torch.full((size,), 1e100, dtype=torch.float64))  # Huge until it is known.
-
-    def forward(self, obs: Tensor) -> Tensor:
-        if not self.enabled:
-            return obs.float()
-        if self.clip:  # The textbook's way.
-            return ((obs.float() - self.mean.float()) * self.scale.float()).clamp(-self.clip, self.clip)
-        standardised = (obs.double() - self.mean) * self.scale
-        return soft_clip(standardised.clamp(-1e30, 1e30).float(), 3)
-
-    def update(self, obs: Tensor, step: int) -> None:
-        if not self.enabled:
-            return
-        if self.clip:
-            self.add(obs.float())
-            self.scale.copy_((self.var + 1e-8).rsqrt())
-            return
-        self.window.append(obs)
-        is_full = sum(map(len, self.window)) >= self.WINDOW
-        is_first = self.count.item() < self.WINDOW  # Until the first window is full, refit on every call.
-        if is_full or is_first:
-            self.add_window(is_first, is_full, step)
-
-    def add_window(self, is_first: bool, is_full: bool, step: int) -> None:
-        """Clamp the window to its median ± 10 usual distances, or 10 std if that is wider, and add it."""
-        rows = torch.cat(self.window)
-        median = rows.median(0).values
-        if is_first:
-            self.forget(median)
-        distances = (rows - median).abs()
-        moves = (distances > self.ROUNDING * median.abs()).sum(0)  # For each feature, the rows off its median.
-        usual = torch.where(moves > 0, usual_distance(distances, moves), self.last_usual)
-        # A burst of glitches would widen its own window's limit, so the last window's counts if it is narrower.
-        narrower = torch.minimum(usual, self.last_usual)
-        limit = 10 * torch.maximum(narrower, self.var.abs().sqrt())
-        self.add(rows.clamp(median - limit, median + limit))
-        self.scale.copy_(1 / self.spread())
-        if is_full:
-            self.window = []
-            self.last_usual.copy_(usual)
-            always_moves = moves > 0.9 * len(rows)
-            outliers = (always_moves & (distances > 10 * limit)).nonzero().tolist()
-            if outliers:
-                row, feature = outliers[0]
-                warn_of_outlier(f"observation[{feature}]", rows[row, feature].item(), step - len(rows) + row)
-
-    def get_extra_state(self) -> list[Tensor]:
-        return list(self.window)
-
-    def set_extra_state(self, window: list[Tensor]) -> None:
-        self.window = [rows.to(self.mean.device) for rows in window]
-
-
-class RewardScaler(RunningMoments):
-    """reward / max(the spread of the discounted return, peak). Subtracting a mean would change the best policy.
-
-    The `peak` is the fifth largest |reward| so far. What lies beyond 3 peaks is compressed, so that a glitch counts for
-    little, while a rare reward that keeps coming counts in full.
+    The size is the median, over the last 31 rollouts, of the sum's root mean square, which no single wild reward can
+    move. With --reward-clip it is the textbook's: the sum's std so far.
     """
 
     def __init__(self, args: Args) -> None:
-        super().__init__(1)
-        self.enabled = args.norm_reward
-        self.clip = args.reward_clip
-        self.gamma = args.gamma  # Even under a longer Horizon, so that the scale stays the same.
-        self.running = nn.Buffer(torch.zeros(args.num_envs, dtype=torch.float64))
-        self.largest = nn.Buffer(torch.zeros(5, dtype=torch.float64))
-        self.peak = nn.Buffer(torch.tensor(1e-100, dtype=torch.float64))
-        if not self.clip:
-            self.var.zero_()
+        super().__init__()
+        self.gamma, self.clip = args.gamma, args.reward_clip
+        self.running: Tensor = nn.Buffer(torch.zeros(args.num_envs, dtype=torch.float64))  # Each env's sum.
+        self.sizes: Tensor = nn.Buffer(torch.full((31,), torch.nan, dtype=torch.float64))  # Newest first.
+        self.statistics = Normalizer(1, clip=math.inf)
 
-    def forward(self, rewards: Tensor) -> Tensor:
-        if not self.enabled:
-            return rewards
-        if self.clip:  # The textbook's way.
-            return (rewards * self.scale.float()).clamp(-self.clip, self.clip)
-        scaled_peak = (self.peak * self.scale).item()
-        return soft_clip(rewards.double() * self.scale, 3 * scaled_peak).float()
-
-    def update(self, rewards: Tensor, ended: Tensor, step: int) -> None:
-        """Both [T, N]."""
-        if not self.enabled:
-            return
+    def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
+        """Takes a rollout into the statistics, and scales it.  All [T, N]"""
+        by_step = []
+        for reward, decay in zip(rewards, self.gamma * ended.logical_not(), strict=True):
+            by_step.append(self.running + reward)
+            self.running = decay * by_step[-1]
+        sums = torch.stack(by_step)
         if self.clip:
-            self.add_discounted_sums(rewards, ended)
-            self.scale.copy_((self.var + 1e-8).rsqrt())
-            return
-        if rewards.abs().max() > self.largest[-1]:
-            self.update_peak(rewards, step)
-        self.add_discounted_sums(rewards.double().clamp(-3 * self.peak, 3 * self.peak), ended)
-        self.scale.copy_(1 / self.spread().maximum(self.peak))  # So that a sparse reward scales to about 1.
-
-    def update_peak(self, rewards: Tensor, step: int) -> None:
-        sizes = rewards.abs().amax(dim=1)  # One for each step: a glitch in all envs at once is still one glitch.
-        self.largest.copy_(torch.cat([self.largest, sizes]).topk(5).values)
-        peak = self.largest[self.largest > 0].min()  # The fifth largest, once there are five.
-        if peak < self.peak / 10:  # The first rewards were outliers, so restart the statistics.
-            self.forget(torch.zeros(1))
-            self.running.zero_()
-        self.peak.copy_(peak)
-        if self.largest[-1] > 0 and sizes.max() > 100 * peak:
-            index = int(rewards.abs().argmax())
-            warn_of_outlier("the reward", rewards.flatten()[index].item(), step - rewards.numel() + index)
-
-    def add_discounted_sums(self, rewards: Tensor, ended: Tensor) -> None:
-        running = self.running
-        sums = []
-        decays = self.gamma * ended.logical_not()  # 0 where an episode has ended.
-        for reward, decay in zip(rewards, decays, strict=True):
-            sums.append(running + reward)
-            running = sums[-1] * decay
-        self.running.copy_(running)
-        self.add(torch.cat(sums)[:, None])
-
-
-def warn_of_outlier(what: str, value: float, step: int) -> None:
-    warn(f"{what} was {value:g} near step {step}: so far out that it counts for little, unless it recurs", kind=what)
-
-
-def is_paid_back(rewards: np.ndarray, short: int, long: int) -> bool:
-    """Whether a gain tends to be lost again: then long sums of rewards vary less, per step, than short ones.  [T, N]
-
-    For independent rewards the two are equal. Each sum is compared with the one before it, so a trend adds little.
-    """
-
-    def variance_per_step(length: int) -> float:
-        totals = rewards.cumsum(axis=0, dtype=float)
-        sums = totals[length:] - totals[:-length]
-        changes = sums[length:] - sums[:-length]
-        return float(changes.var()) / length
-
-    is_constant = rewards.min() == rewards.max()  # Then both variances are only rounding.
-    return not is_constant and variance_per_step(long) < 0.8 * variance_per_step(short)
-
-
-class Horizon:
-    """Looks far ahead where a short view would mislead: there, a policy takes a quick gain and then stalls.
-
-    Such a habit is hard to lose, so a long task begins with γ = 1 - 0.1 / time limit, on trial. It keeps that if its
-    early gains prove to be paid back, and if no episode ever terminates. Meanwhile `estimate_advantages` takes the mean
-    off the rewards, which would change what a termination is worth.
-    """
-
-    def __init__(self, args: Args, time_limit: int | None) -> None:
-        self.limit = time_limit or 0
-        outlasts_gamma = self.limit >= 10 and 1 - 1 / self.limit > args.gamma  # γ sees 1 / (1 - γ) steps ahead.
-        self.is_long = args.extend_horizon and outlasts_gamma
-        self.has_terminated = False
-        self.trial: list[np.ndarray] | None = []  # The rewards of each rollout, until the verdict.
-
-    def update(self, rewards: Tensor, terminated: Tensor) -> None:
-        """One rollout, before scaling. Both [T, N]."""
-        if terminated.any():
-            self.has_terminated = True
-            self.is_long = False
-        if not self.is_long or self.trial is None:
-            return
-        self.trial.append(rewards.numpy(force=True).copy())
-        seen = np.concatenate(self.trial)
-        span = min(self.limit, 1000)
-        if len(seen) >= span and seen.size >= 32 * span:
-            self.is_long = is_paid_back(seen, short=math.ceil(span / 50), long=span // 5)
-            self.trial = None
-
-    def inherit(self, state: dict[str, Any]) -> None:
-        """For --init-from: a trained policy may no longer show the sign, so the verdict of its own run stands."""
-        self.is_long = self.is_long and state["is_long"]
-        if not state.get("trial"):
-            self.trial = None
-
-    def gamma(self, args: Args) -> float:
-        return 1 - 0.1 / self.limit if self.is_long else args.gamma
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+            self.statistics.update(sums[..., None])
+            return (rewards * self.statistics.scale).clamp(-self.clip, self.clip)
+        if not rewards.any():
+            return rewards
+        self.sizes = self.sizes.roll(1)
+        self.sizes[0] = sums.square().mean().sqrt()
+        return rewards / self.sizes.nanmedian()
 
 
 class ActionScaler(nn.Module):
@@ -573,15 +399,17 @@ class ActionScaler(nn.Module):
     def __init__(self, spaces: Spaces, scale: bool) -> None:
         super().__init__()
         self.shape = spaces.action_shape
-        self.low = nn.Buffer(torch.tensor(spaces.low))
-        self.high = nn.Buffer(torch.tensor(spaces.high))
-        scaled = (self.high - self.low).isfinite() & scale
-        self.center = nn.Buffer(torch.where(scaled, (self.high + self.low) / 2, 0))
-        self.radius = nn.Buffer(torch.where(scaled, (self.high - self.low) / 2, 1))
+        exact = torch.tensor([spaces.low, spaces.high], dtype=torch.float64)
+        low, high = exact.float()
+        low = torch.where(low < exact[0], low.nextafter(high), low)  # Rounding must not carry a bound outwards.
+        high = torch.where(high > exact[1], high.nextafter(low), high)
+        is_scaled = (high - low < 1e30) & scale
+        self.low, self.high = nn.Buffer(low, persistent=False), nn.Buffer(high, persistent=False)
+        self.centre = nn.Buffer(torch.where(is_scaled, (high + low) / 2, 0), persistent=False)
+        self.radius = nn.Buffer(torch.where(is_scaled, (high - low) / 2, 1), persistent=False)
 
     def forward(self, actions: Tensor) -> Tensor:
-        actions = torch.addcmul(self.center, self.radius, actions)  # center + radius × actions
-        actions = actions.clamp(self.low, self.high)
+        actions = (self.centre + self.radius * actions).clamp(self.low, self.high)
         return actions.reshape(actions.shape[:-1] + self.shape)
 
 
@@ -595,8 +423,8 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def hidden_layers(sizes: tuple[int, ...], args: Args, layer_norm: bool = False) -> list[nn.Module]:
-    layers: list[nn.Module] = []
+def hidden_layers(sizes: tuple[int, ...], args: Args, layer_norm: bool = False) -> nn.Sequential:
+    layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise(sizes):
         layers.append(linear(inputs, outputs, args.init_gain))
         if layer_norm:
@@ -611,75 +439,38 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        sizes = (spaces.obs_dim, *args.hidden_sizes)
+        sizes, action_dim = (spaces.obs_dim, *args.hidden_sizes), len(spaces.low)
         shared_sizes = sizes if args.shared_trunk else ()  # With no layers, a Sequential passes its input on.
         own_sizes = () if args.shared_trunk else sizes
-        self.trunk = nn.Sequential(*hidden_layers(shared_sizes, args))
-        self.actor = nn.Sequential(*hidden_layers(own_sizes, args))
-        self.actor.append(linear(sizes[-1], spaces.action_dim, gain=0.01))  # So that every mean starts near 0.
-        self.critic = nn.Sequential(*hidden_layers(own_sizes, args, args.critic_layer_norm))
+        self.trunk = hidden_layers(shared_sizes, args)
+        self.actor = hidden_layers(own_sizes, args)
+        self.actor.append(linear(sizes[-1], action_dim, gain=0.01))  # So that every mean starts near 0.
+        self.critic = hidden_layers(own_sizes, args, args.critic_layer_norm)
         self.critic.append(linear(sizes[-1], 1, gain=1.0))
-        self.log_std = nn.Parameter(torch.full((spaces.action_dim,), args.log_std_init))
-        self.normalize = ObsNormalizer(spaces.obs_dim, args)
-        self.scale_reward = RewardScaler(args)
+        self.log_std = nn.Parameter(torch.full((action_dim,), args.log_std_init))
+        self.float()  # An env may have changed torch's default.
+        self.normalize = Normalizer(spaces.obs_dim, args.obs_clip if args.norm_obs else math.inf)
         self.to_task_units = ActionScaler(spaces, args.scale_actions)
 
     def mean(self, obs: Tensor) -> Tensor:
         return self.actor(self.trunk(obs))
 
+    def policy(self, obs: Tensor) -> Normal:
+        return Normal(self.mean(obs), self.log_std.exp(), validate_args=False)
+
     def value(self, obs: Tensor) -> Tensor:
         return self.critic(self.trunk(obs)).squeeze(-1)
 
-    def mean_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.trunk(obs)
-        return self.actor(features), self.critic(features).squeeze(-1)
-
-    def sample(self, obs: Tensor, noise: Tensor | None = None) -> Tensor:
-        mean = self.mean(obs)
-        return mean + self.log_std.exp() * (torch.randn_like(mean) if noise is None else noise)
+    def reset(self, starts: Tensor | None = None) -> None:
+        """An episode begins in these rows of the batch, or in all. A policy with a memory would clear it here."""
 
     def forward(self, raw_obs: Tensor, sampled: bool = False) -> Tensor:
         """The policy as it is deployed: raw observations in, actions in the task's units out."""
         obs = self.normalize(raw_obs)
-        return self.to_task_units(self.sample(obs) if sampled else self.mean(obs))
+        return self.to_task_units(self.policy(obs).sample() if sampled else self.mean(obs))
 
 
 # ======== 4. Maths and updating ========
-
-
-def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """log π(a) = -Σ [(a - μ)² / 2σ² + log σ + ½ log 2π].  [B, A], [B, A], [A] -> [B]"""
-    z = (actions - mean) / log_std.exp()
-    return -0.5 * (z * z).sum(-1) - (log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
-
-
-def gaussian_entropy(log_std: Tensor) -> Tensor:
-    """H = Σ [log σ + ½ log 2πe].  [A] -> []"""
-    return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
-
-
-def gaussian_kl(old_mean: Tensor, old_log_std: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """KL(old ‖ new) = Σ [log σ/σ₀ + (σ₀² + (μ₀ - μ)²) / 2σ² - ½].  [B, A], [A], [B, A], [A] -> [B]"""
-    scaled_error = (torch.exp(2 * old_log_std) + (old_mean - mean).square()) * torch.exp(-2 * log_std)
-    return (log_std - old_log_std + 0.5 * (scaled_error - 1)).sum(-1)
-
-
-def next_noise(noise: Tensor, correlated: bool) -> Tensor:
-    """ξ ← ρ ξ + √(1 - ρ²) N(0, 1), with ρ = 0.9 in envs 0, 2, 4... if `correlated`, and else 0.  [N, A] -> [N, A]
-
-    Each draw is still N(0, 1). But noise that keeps its direction explores further, where independent draws cancel.
-    """
-    fresh = torch.randn_like(noise)
-    if correlated:
-        fresh[::2] = 0.9 * noise[::2] + math.sqrt(1 - 0.9**2) * fresh[::2]
-    return fresh
-
-
-def choose_lambda(action_dim: int, horizon: Horizon) -> float:
-    """A high λ sees a fall or a stall before the critic has learned to. It also lets in every later action's noise."""
-    consequences_come_late = horizon.has_terminated or horizon.is_long
-    is_cut_early = 0 < horizon.limit <= 100  # Most of V then lies past the limit, where the critic can only guess.
-    return 0.95 if (consequences_come_late or is_cut_early) and action_dim <= 6 else 0.8
 
 
 def compute_gae(
@@ -694,12 +485,10 @@ def compute_gae(
     deltas = rewards + gamma * next_values * terminated.logical_not() - values
     goes_on = terminated.logical_or(truncated).logical_not()
     decays = gamma * gae_lambda * goes_on.to(deltas.dtype)
-    advantage = torch.zeros_like(deltas[0])
-    last_to_first = []
+    last_to_first = [torch.zeros_like(deltas[0])]
     for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
-        advantage = torch.addcmul(delta, decay, advantage)  # delta + decay × advantage
-        last_to_first.append(advantage)
-    advantages = torch.stack(last_to_first).flip(0)
+        last_to_first.append(delta + decay * last_to_first[-1])
+    advantages = torch.stack(last_to_first[1:]).flip(0)
     return advantages, advantages + values
 
 
@@ -722,28 +511,13 @@ def compute_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip
     return 0.5 * errors.mean()
 
 
-def adapt_kl_coef(kl_coef: float, kl: float, kl_target: float) -> float:
+def adapt_kl_coef(kl_coef: Tensor, kl: Tensor, kl_target: float) -> Tensor:
     """Halve β when the policy moved too little, and double it when it moved too far."""
     if kl < kl_target / 1.5:
         return kl_coef / 2
     if kl > kl_target * 1.5:
         return kl_coef * 2
     return kl_coef
-
-
-def kl_share(action_dim: int) -> float:
-    """How much of --steer-kl a task gets. A KL sums over the actions, so the same KL moves each of a few further."""
-    return min(action_dim / 6, 1)
-
-
-def steer_boost(boost: float, kl: float, wanted_kl: float) -> float:
-    """The next factor on the actor's learning rate.
-
-    As KL ∝ rate², a square root would reach the wanted KL at once. One KL is noisy, so a fourth root goes half way.
-    """
-    change = (wanted_kl / max(kl, 1e-12)) ** 0.25
-    change = min(max(change, 0.6), 1.2)
-    return min(max(boost * change, 0.001), 3)
 
 
 class Soap:
@@ -755,8 +529,8 @@ class Soap:
 
     def __init__(self, adam: torch.optim.Optimizer, enabled: bool) -> None:
         self.adam = adam
-        weights = [weight for group in adam.param_groups for weight in group["params"]]
-        self.weights = [weight for weight in weights if enabled and weight.dim() == 2 and max(weight.shape) <= 512]
+        matrices = [weight for weight in adam.param_groups[0]["params"] if enabled and weight.dim() == 2]
+        self.weights = [weight for weight in matrices if max(weight.shape) <= 512]
         self.moments = [[weight.new_zeros(size, size) for size in weight.shape] for weight in self.weights]
         self.bases = [[torch.eye(size).to(weight) for size in weight.shape] for weight in self.weights]
 
@@ -792,6 +566,20 @@ class Soap:
             tensor.copy_(state[index])
 
 
+def next_noise(noise: Tensor, correlated: bool) -> Tensor:
+    """ξ ← ρ ξ + √(1 - ρ²) N(0, 1), with ρ = 0.9 in envs 0, 2, 4... if `correlated`, and else 0.  [N, A] -> [N, A]
+
+    Each draw is still N(0, 1). But noise that keeps its direction explores further, where independent draws cancel.
+    """
+    fresh = torch.randn_like(noise)
+    if correlated:
+        fresh[::2] = 0.9 * noise[::2] + math.sqrt(1 - 0.9**2) * fresh[::2]
+    return fresh
+
+
+Batch = dict[str, Tensor]  # What the loss needs, each entry [B, ...]. `update` builds it.
+
+
 class Rollout(NamedTuple):
     """What the policy met, each field [T, N, ...]. Observations are normalised and rewards scaled."""
 
@@ -803,1385 +591,810 @@ class Rollout(NamedTuple):
     truncated: Tensor
 
 
-class Batch(NamedTuple):
-    """What the loss needs, each field [B, ...]."""
-
-    obs: Tensor
-    actions: Tensor
-    old_means: Tensor
-    old_log_probs: Tensor
-    old_values: Tensor
-    advantages: Tensor
-    targets: Tensor
-
-    def shuffle_and_split(self, parts: int) -> list[Batch]:
-        order = torch.randperm(len(self.obs))
-        split_columns = [column[order].tensor_split(parts) for column in self]
-        return [Batch(*columns) for columns in zip(*split_columns, strict=True)]
-
-
-def stagger(state: TrainState, ended: Tensor) -> Tensor:
-    """Cut one episode of env i of N short, at i/N of its length, so that the envs fall out of step.  -> those cut [N]
-
-    With a time limit, that is episode 0. With none, episode 0 shows the length, if all end together, and 1 is cut.
-    """
-    envs = state.envs
-    first_episodes_ended_together = ended.all() and set(envs.episodes) == {1}
-    if not state.episode_length and first_episodes_ended_together:
-        state.episode_length = envs.finished[-1]["length"]
-    episode_to_cut = 0 if envs.time_limit else 1
-    cut = []
-    for index, (episode, length) in enumerate(zip(envs.episodes, envs.lengths, strict=True)):
-        cut_at = state.episode_length * index // len(envs.lengths)
-        cut.append(episode == episode_to_cut and length == cut_at and cut_at > 0)
-    if any(cut):
-        envs.restart(cut)
-    return ended.new_tensor(cut)
-
-
-@torch.no_grad()
 def collect(state: TrainState, args: Args) -> Rollout:
-    """Only the actor runs at each step: values and log-probabilities are cheaper in one batch afterwards."""
+    """Only the actor runs at each step: statistics, values and log-probabilities are cheaper in one batch after."""
     agent, envs = state.agent, state.envs
-    length = args.batch_size // args.num_envs  # --num-steps
-    steps, noise = [], state.noise
-    pending_obs = []  # With few envs, the normaliser gets 32 observations at a time, which is cheaper.
-    with torch.inference_mode():  # Less overhead per call than no_grad.
-        for t in range(length):
-            pending_obs.append(envs.obs)
-            is_first_or_last = t in (0, length - 1)
-            if len(pending_obs) * args.num_envs >= 32 or is_first_or_last:
-                agent.normalize.update(torch.cat(pending_obs), envs.global_step)
-                pending_obs.clear()
-            obs = agent.normalize(envs.obs)
-            # Where episodes are short, as when a robot keeps falling, three in each env are enough.
-            is_early = envs.global_step < args.correlated_steps and min(envs.episodes) < 3
-            noise = next_noise(noise, correlated=is_early and not args.init_from)
-            actions = agent.sample(obs, noise)  # Stored as drawn, so the ratio starts at 1. The env's copy is clipped.
-            next_obs, rewards, terminated, truncated = envs.step(agent.to_task_units(actions))
-            if args.stagger_envs and min(envs.episodes) <= 1:  # Only episodes 0 and 1 are ever cut.
-                truncated = truncated | stagger(state, terminated | truncated)
-            steps.append((obs, actions, next_obs, rewards, terminated, truncated))
+    # Where episodes are short, as when a robot keeps falling, three in each env are exploration enough.
+    is_early = envs.global_step < args.correlated_steps and envs.episodes_ended < 3 * args.num_envs
+    steps = []
+    for _ in range(args.steps_per_env):
+        obs = envs.obs
+        with torch.inference_mode():
+            agent.reset(envs.starts)
+            state.noise = next_noise(state.noise, correlated=is_early and not args.init_from)
+            actions = agent.mean(agent.normalize(obs)) + agent.log_std.exp() * state.noise
+            clipped_actions = agent.to_task_units(actions)  # For the env alone: the loss needs them as drawn.
+        steps.append((obs, actions, *envs.step(clipped_actions)))
     obs, actions, next_obs, rewards, terminated, truncated = map(torch.stack, zip(*steps, strict=True))
-    state.noise = noise
-    state.horizon.update(rewards, terminated)
-    agent.scale_reward.update(rewards, terminated | truncated, envs.global_step)
-    rewards = agent.scale_reward(rewards)
-    next_obs = agent.normalize(next_obs)
-    return Rollout(obs, actions, next_obs, rewards, terminated, truncated)
+    if args.norm_obs:
+        agent.normalize.update(obs)
+    if args.norm_reward:
+        rewards = state.scale_rewards(rewards, terminated | truncated)
+    return Rollout(agent.normalize(obs), actions, agent.normalize(next_obs), rewards.float(), terminated, truncated)
 
 
 @torch.no_grad()
-def estimate_advantages(state: TrainState, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
-    """Advantages and value targets under the present critic, flattened to [T × N]."""
-    agent, gamma = state.agent, state.horizon.gamma(args)
-    gae_lambda = args.gae_lambda
-    if gae_lambda is None:
-        gae_lambda = choose_lambda(state.envs.spaces.action_dim, state.horizon)
+def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+    """Advantages and value targets under the present critic.  -> both [T × N]"""
     values = agent.value(rollout.obs.flatten(0, 1)).view_as(rollout.rewards)
     # V(sₜ₊₁) is already in the next row, except at a truncation and in the last row. GAE masks terminations.
     next_values = values.roll(-1, dims=0)
     needs_own_value = rollout.truncated.clone()
     needs_own_value[-1] = True
     next_values[needs_own_value] = agent.value(rollout.next_obs[needs_own_value])
-    rewards = rollout.rewards
-    if state.horizon.is_long:  # Keeps V small. Where nothing terminates, a constant changes no choice.
-        rewards = rewards - rewards.mean()
     advantages, targets = compute_gae(
-        rewards, values, next_values, rollout.terminated, rollout.truncated, gamma, gae_lambda
+        rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
     )
     return advantages.flatten(), targets.flatten()
 
 
-def total_loss(
-    agent: Agent, batch: Batch, old_log_std: Tensor, kl_coef: Tensor, args: Args
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Policy loss + vf_coef × value loss - ent_coef × entropy.  -> the loss, log ratios [B], the parts worth logging"""
-    means, values = agent.mean_and_value(batch.obs)
-    log_probs = gaussian_log_prob(batch.actions, means, agent.log_std)
-    advantages = batch.advantages
+def kl_from_old_policy(batch: Batch, policy: Normal) -> Tensor:
+    old_policy = Normal(batch["old_means"], batch["old_stds"], validate_args=False)
+    return kl_divergence(old_policy, policy).sum(-1).mean()
+
+
+def total_loss(agent: Agent, batch: Batch, kl_coef: Tensor, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Policy loss + vf_coef × value loss - ent_coef × entropy.  -> the loss, ratios [B], the parts worth logging"""
+    policy, values = agent.policy(batch["obs"]), agent.value(batch["obs"])
+    log_probs = policy.log_prob(batch["actions"]).sum(-1)
+    advantages = batch["advantages"]
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
     epsilon = args.clip_coef if args.objective == "clip" else math.inf  # An infinite range leaves ratio × advantage.
-    policy_loss, _, _ = compute_ppo_loss(log_probs, batch.old_log_probs, advantages, epsilon)
+    policy_loss, ratio, _ = compute_ppo_loss(log_probs, batch["old_log_probs"], advantages, epsilon)
     if args.objective in ("adaptive-kl", "fixed-kl"):
-        policy_loss = policy_loss + kl_coef * gaussian_kl(batch.old_means, old_log_std, means, agent.log_std).mean()
+        policy_loss = policy_loss + kl_coef * kl_from_old_policy(batch, policy)
     value_clip = args.clip_coef if args.clip_vloss else None
-    value_loss = compute_value_loss(values, batch.old_values, batch.targets, value_clip)
-    entropy = gaussian_entropy(agent.log_std)
+    value_loss = compute_value_loss(values, batch["old_values"], batch["targets"], value_clip)
 
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
-    log_ratio = log_probs.detach() - batch.old_log_probs
-    return loss, log_ratio, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+    loss = policy_loss + args.vf_coef * value_loss
+    if args.ent_coef:
+        loss = loss - args.ent_coef * policy.entropy().sum(-1).mean()
+    return loss, ratio.detach(), {"policy_loss": policy_loss, "value_loss": value_loss}
 
 
-def gradient_step(
-    state: TrainState, batch: Batch, old_log_std: Tensor, kl_coef: Tensor, args: Args
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """One step down the loss of one minibatch.  -> log ratios [B], the parts worth logging"""
-    loss, log_ratio, parts = total_loss(state.agent, batch, old_log_std, kl_coef, args)
+def gradient_step(state: TrainState, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """One step down the loss of one minibatch.  -> ratios [B], the parts worth logging"""
+    group = state.optimizer.param_groups[0]
+    loss, ratio, parts = total_loss(state.agent, batch, state.kl_coef, args)
     state.optimizer.zero_grad()
     loss.backward()
     if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(state.agent.parameters(), args.max_grad_norm, foreach=not args.compile)
+        nn.utils.clip_grad_norm_(group["params"], args.max_grad_norm, foreach=not args.compile)
     state.soap.step()  # With --no-soap, this is the optimiser's own step.
-    if args.weight_decay:  # Kept out of the gradient, so that Adam does not rescale it.
-        with torch.no_grad():
-            for group in state.optimizer.param_groups:
-                for weight in group["params"]:
-                    if weight.dim() == 2 and weight.grad is not None:  # Not biases or log_std, nor what is frozen.
-                        weight.mul_(1 - args.weight_decay * group["lr"])
-    return log_ratio, {name: part.detach() for name, part in parts.items()}
+    for weight in group["params"]:  # AdamW's decay would be turned by SOAP's bases.
+        if args.weight_decay and weight.dim() == 2 and weight.grad is not None:
+            weight.detach().mul_(1 - args.weight_decay * group["lr"])
+    return ratio, {name: part.detach() for name, part in parts.items()}
 
 
 def update(state: TrainState, rollout: Rollout, args: Args, take_step: Callable[..., Any]) -> dict[str, Tensor]:
     """Epochs of shuffled minibatches. `take_step` is gradient_step, perhaps compiled.  -> the values to log"""
     agent = state.agent
-    obs = rollout.obs.flatten(0, 1)
-    actions = rollout.actions.flatten(0, 1)
+    obs, actions = rollout.obs.flatten(0, 1), rollout.actions.flatten(0, 1)
     with torch.no_grad():
-        old_means, old_values = agent.mean_and_value(obs)
-        old_log_std = agent.log_std.clone()
-        old_log_probs = gaussian_log_prob(actions, old_means, old_log_std)
-    kl_coef = obs.new_tensor(state.kl_coef)  # A float would make torch.compile start again whenever it changed.
+        old_policy = agent.policy(obs)
+        batch = {"obs": obs, "actions": actions, "old_means": old_policy.mean, "old_stds": old_policy.stddev}
+        batch |= {"old_log_probs": old_policy.log_prob(actions).sum(-1), "old_values": agent.value(obs)}
 
-    log_ratios = []
+    ratios = []
     for epoch in range(args.update_epochs):
         if epoch == 0 or args.recompute_adv:
-            advantages, targets = estimate_advantages(state, rollout, args)
-        batch = Batch(obs, actions, old_means, old_log_probs, old_values, advantages, targets)
+            batch["advantages"], batch["targets"] = estimate_advantages(agent, rollout, args)
         agent.train()  # Dropout or batch norm, if you add any, is in training mode here and nowhere else.
-        for minibatch in batch.shuffle_and_split(args.num_minibatches):
-            log_ratio, parts = take_step(state, minibatch, old_log_std, kl_coef, args)
-            log_ratios.append(log_ratio)
+        for indices in torch.randperm(len(obs)).to(obs.device).tensor_split(args.num_minibatches):
+            minibatch = {name: column.index_select(0, indices) for name, column in batch.items()}
+            ratio, parts = take_step(state, minibatch, args)
+            ratios.append(ratio)
         agent.eval()
-        approx_kl = (log_ratio.expm1() - log_ratio).mean()  # r - 1 - log r: http://joschu.net/blog/kl-approx.html
-        if args.target_kl is not None and approx_kl > args.target_kl:
+        approx_kl = (ratio - 1 - ratio.log()).mean()  # http://joschu.net/blog/kl-approx.html
+        if args.target_kl and approx_kl > args.target_kl:
             break
 
     with torch.no_grad():
-        kl = gaussian_kl(old_means, old_log_std, agent.mean(obs), agent.log_std).mean()
-    require_not_diverged(state.envs.global_step, {"the value loss": parts["value_loss"], "the KL": kl})
+        policy = agent.policy(obs)
+    kl = kl_from_old_policy(batch, policy)
+    require_not_diverged("the loss or the KL", sum(parts.values()) + kl, state.envs.global_step)
     state.soap.renew_bases()
-    if args.objective == "adaptive-kl":
-        state.kl_coef = adapt_kl_coef(state.kl_coef, kl.item(), args.kl_target)
     return parts | {  # The parts and the two approximations are those of the last minibatch.
+        "entropy": policy.entropy().sum(-1).mean(),
         "kl": kl,
-        "kl_coef": kl_coef,
+        "kl_coef": state.kl_coef,
         "approx_kl": approx_kl,
-        "old_approx_kl": -log_ratio.mean(),
-        "clipfrac": (torch.cat(log_ratios).expm1().abs() > args.clip_coef).float().mean(),
-        "explained_variance": 1 - (targets - old_values).var() / (targets.var() + 1e-8),
+        "old_approx_kl": -ratio.log().mean(),
+        "clipfrac": ((torch.cat(ratios) - 1).abs() > args.clip_coef).float().mean(),
+        "explained_variance": 1 - (batch["targets"] - batch["old_values"]).var() / (batch["targets"].var() + 1e-8),
     }
 
 
 # ======== 5. Training ========
 
 
-@dataclass
+def fill_in_flags(args: Args) -> None:
+    """Those that were left out and follow from other flags, or from the task. The run records the outcome."""
+    if args.preset == "fast" and "num_envs" not in args.given:
+        args.num_envs = math.ceil(2048 / args.num_steps) if args.num_steps else envs_that_fit(args)
+    args.num_steps = args.steps_per_env
+    if args.batch_size < 2 * args.num_minibatches:
+        raise UserError(f"a rollout of {args.batch_size} is too small: lower --num-minibatches, or raise --num-steps")
+
+
+def first_cuts(args: Args) -> list[int]:
+    """The first episode of env i of N is cut at i/N of its length, so that a rollout sees every stage of an episode."""
+    length = episode_length(args) if args.stagger_envs and args.num_envs > 1 else 0
+    return [length * index // args.num_envs for index in range(args.num_envs)]  # 0 is no cut.
+
+
 class TrainState:
-    """Everything that changes during a run. A field added here is checkpointed and resumed.
+    """Everything that changes in a run. Each attribute is saved: a tensor, a plain value, or its `state_dict`."""
 
-    A field is either plain data (numbers, text, tensors, arrays, and lists, tuples or dicts of them) or an object with
-    `state_dict` and `load_state_dict`, such as a network or an optimiser, built in `create`.
-    """
-
-    envs: Envs  # Has the present `obs` [N, ...], `step(actions)`, and `global_step`, the transitions so far.
-    agent: Agent
-    optimizer: torch.optim.Optimizer  # Its second group of parameters is the actor's.
-    soap: Soap
-    horizon: Horizon
-    noise: Tensor  # The latest of each env's exploration.
-    kl_coef: float
-    episode_length: int  # For staggering; 0 while it is unknown.
-    boost: float = 1.0  # The actor's steered learning rate, over --learning-rate.
-    rewarded: bool = False  # Whether any reward so far was not 0.
-
-    @classmethod
-    def create(cls, args: Args, envs: Envs) -> TrainState:
-        sizes = (envs.spaces.obs_dim, *args.hidden_sizes)
-        weights = 2 * sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
-        require_memory(4 * weights, "the networks", "lower --hidden-sizes")  # With gradients and Adam's two moments.
-        per_transition = 8 * envs.spaces.obs_dim + sum(sizes)  # Copies of the observation, and the activations.
-        require_memory(args.batch_size * per_transition, "a rollout", "lower --num-steps or --num-envs")
-        agent = Agent(args, envs.spaces).to(envs.device).eval()
-        actor_weights = [*agent.trunk.parameters(), *agent.actor.parameters()]
-        other_weights = [weight for weight in agent.parameters() if weight not in set(actor_weights)]  # Critic, σ.
+    def __init__(self, args: Args, envs: Envs) -> None:
+        spaces, device, widths = envs.spaces, envs.device, (envs.spaces.obs_dim, *args.hidden_sizes)
+        if extras:
+            extras.require_memory(8 * sum(map(math.prod, itertools.pairwise(widths))), "the networks", "--hidden-sizes")
+            extras.require_memory(args.batch_size * (16 * spaces.obs_dim + sum(widths)), "a rollout", "--num-steps")
+        self.envs = envs  # Has the present `obs`, `step(actions)`, and `global_step`, the transitions so far.
+        self.agent = Agent(args, spaces).to(device).eval()
+        self.scale_rewards = RewardScaler(args).to(device)
         betas = (0.9, 0.99 if args.soap else 0.999)  # Under SOAP, Adam must forget as fast as the bases change.
-        optimizer = torch.optim.Adam(other_weights, lr=args.learning_rate, betas=betas, eps=1e-5, fused=True)
-        optimizer.add_param_group({"params": actor_weights})
-        soap = Soap(optimizer, enabled=args.soap)
-        horizon = Horizon(args, envs.time_limit)
-        noise = torch.zeros(args.num_envs, envs.spaces.action_dim, device=envs.device)
-        return cls(envs, agent, optimizer, soap, horizon, noise, args.kl_coef, episode_length=envs.time_limit or 0)
+        self.optimizer = torch.optim.Adam(self.agent.parameters(), args.learning_rate, betas, eps=1e-5, fused=True)
+        self.soap = Soap(self.optimizer, enabled=args.soap)
+        self.noise = torch.zeros(args.num_envs, len(spaces.low), dtype=torch.float32, device=device)
+        self.kl_coef = torch.tensor(args.kl_coef, dtype=torch.float32, device=device)  # A float would recompile.
+        self.rewarded = False  # Whether any reward so far was not 0.
 
 
 def train(args: Args) -> Path:
     """Train until the budget is spent, and return the run's folder."""
     args = resolve_args(args)  # With --resume, these are the saved flags.
-    if args.resume and is_finished(args.resume, args):
+    if extras and args.resume and extras.is_finished(args.resume, args):
         return args.resume
-    with open_envs(args) as envs:
-        state = TrainState.create(args, envs)
-        take_step = compile_if_asked(gradient_step, args)
-        plan = (
-            f"{args.budget // args.batch_size} rollouts of {args.num_envs} envs x {args.num_steps} steps, "
-            f"{args.update_epochs} epochs of {args.num_minibatches} minibatches "
-            f"of {args.batch_size // args.num_minibatches}"
-        )
-        with open_run(args, state, plan) as run:
-            while envs.global_step < args.budget:
-                remaining = 1 - envs.global_step / args.budget if args.anneal_lr else 1
-                learning_rate = args.learning_rate * remaining
-                actor_rate = args.learning_rate * state.boost if args.steer_kl else learning_rate
-                if args.init_from and not state.optimizer.state:  # Adam's first steps would wreck a trained actor.
-                    actor_rate = 0.0
-                state.optimizer.param_groups[0]["lr"] = learning_rate
-                state.optimizer.param_groups[1]["lr"] = actor_rate
-                rollout = collect(state, args)
-                run.log({"charts/learning_rate": learning_rate, "charts/actor_learning_rate": actor_rate})
-                run.log({"charts/gamma": state.horizon.gamma(args)})
-                # Before any reward, advantages are the critic's noise, which normalising turns into full-size steps.
-                state.rewarded = state.rewarded or bool(rollout.rewards.any())
-                if state.rewarded or not args.wait_for_reward:
-                    losses = update(state, rollout, args, take_step)
-                    run.log({f"losses/{name}": value for name, value in losses.items()})
-                    wanted_kl = args.steer_kl * kl_share(envs.spaces.action_dim) * remaining
-                    state.boost = steer_boost(state.boost, losses["kl"].item(), wanted_kl)
-                run.tick()  # Saves and evaluates when they are due, and stops here after Ctrl-C.
-    if not state.rewarded:
-        warn("every reward was 0, so there was nothing to learn from: add a shaping term")
-    return run.folder
+    with open_run(args) as run:
+        state, envs = run.state, run.state.envs
+        take_step = extras.compile(gradient_step, args) if extras and args.compile else gradient_step
+        tqdm.write(f"gamma {args.gamma:g}, lambda {args.gae_lambda:g}, {args.num_envs} envs x {args.num_steps} steps")
+        while envs.global_step < args.budget:
+            remaining = 1 - envs.global_step / args.budget if args.anneal_lr else 1
+            rate = args.learning_rate * remaining
+            if args.init_from and not state.optimizer.state:  # Adam's first, blind steps would wreck a trained policy.
+                rate = 0.0
+            state.optimizer.param_groups[0]["lr"] = rate
+            rollout = collect(state, args)
+            run.log({"charts/learning_rate": rate, "charts/actor_learning_rate": rate, "charts/gamma": args.gamma})
+            # Before any reward, advantages are the critic's noise, which normalising turns into full-size steps.
+            state.rewarded |= bool(rollout.rewards.any())
+            if state.rewarded or not args.wait_for_reward:
+                losses = update(state, rollout, args, take_step)
+                run.log({f"losses/{name}": value for name, value in losses.items()})
+                if args.objective == "adaptive-kl":
+                    state.kl_coef = adapt_kl_coef(state.kl_coef, losses["kl"], args.kl_target)
+            run.tick()  # Saves and evaluates when they are due, and stops here after Ctrl-C.
+    return run.name
 
 
 # ======== 6. The runtime: it knows no algorithm, and is the same text in the PPO and SAC scripts ========
 
-FORMAT_VERSION = 4  # Of a run's folder.
-REPLAY_STEP_CAP = 100_000  # A longer episode is not recorded for resuming, so that memory stays bounded.
-CSV_HEADER = "global_step,return,length,seconds\n"
-SCRIPT = Path(__file__).resolve()
-SOURCE = SCRIPT.read_bytes()  # Read now, since the file may be edited while it runs.
-EVAL_TAGS = {
-    "eval_return": "eval/episodic_return",
-    "eval_partial_return": "eval/partial_return",
-    "success_rate": "eval/success_rate",
-}
-NUMBERS = (float, int, np.number, np.bool_)
-WARNINGS_GIVEN: Counter[str] = Counter()
-
-
-class UserError(ValueError):
-    """Something for the user to put right. The command line prints it without a traceback."""
-
-
-def say(text: str, stream: Any = None) -> None:
-    """Print, even if the terminal is gone. Losing the reader of a pipe asks the run to stop, as SIGTERM does."""
-    stream = stream or sys.stdout
-    try:
-        with tqdm.external_write_mode(stream):  # Keeps clear of the progress bar.
-            print(text, file=stream, flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        if isinstance(error, BrokenPipeError):
-            signal.raise_signal(signal.SIGTERM)
-
-
-def warn(text: str, kind: str = "") -> None:
-    WARNINGS_GIVEN[kind or text] += 1
-    if WARNINGS_GIVEN[kind or text] <= 3:
-        say(f"warning: {text}", sys.stderr)
-
-
-def require_finite(step: int, values: dict[str, Any], advice: str = "check the env") -> None:
-    for name, value in values.items():
-        if not np.isfinite(value).all():
-            raise UserError(f"{name} went non-finite at step {step}: {advice}")
-
-
-def require_not_diverged(step: int, tensors: dict[str, Tensor]) -> None:
-    arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
-    require_finite(step, arrays, "training diverged; try a lower learning rate, or --max-grad-norm")
-
-
-def require_memory(floats: int, what: str, advice: str, root: Path = Path("/")) -> None:
-    """Memory is handed out as it is first touched, so without this check the kill would come hours later."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf]
-    if (root / "proc/self/cgroup").exists():  # A container or a Slurm job may limit any cgroup above this process.
-        limits += map(int, re.findall(r"Max address space +(\d+)", (root / "proc/self/limits").read_text()))
-        for name in re.findall(r"(?m)^\d+:(?:memory)?:/(.*)$", (root / "proc/self/cgroup").read_text()):
-            for group in Path(name), *Path(name).parents:
-                for file in group / "memory.max", "memory" / group / "memory.limit_in_bytes":
-                    with contextlib.suppress(OSError, ValueError):
-                        limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
-    if 4 * floats > min(limits):
-        raise UserError(f"{what} would take {4 * floats / 1e9:.1f} GB of memory, of {min(limits) / 1e9:.1f}: {advice}")
-
-
-def extra(function: str, needed_by: str, *arguments: Any) -> Any:
-    """Call a function of the onefile_rl package, which holds what only some runs need. It is handed this script."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    if not importlib.util.find_spec("onefile_rl"):
-        raise UserError(f"{needed_by} needs the onefile-rl package: run `pip install .` in a clone of it")
-    return pkgutil.resolve_name(f"onefile_rl.{function}")(sys.modules[__name__], *arguments)
-
-
-def compile_if_asked(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    return extra("compiling:compile_step", "--compile", function, args.cuda) if args.compile else function
-
-
-# -------- Flags --------
-
-Count = Annotated[int, 1, 10**12]  # The two numbers are the lowest and highest values allowed.
-Whole = Annotated[int, 0, 10**12]
-Size = Annotated[int, 1, 4096]
-Seed = Annotated[int, 0, 2**32 - 1]
-Fraction = Annotated[float, 0, 1]
-NonNegative = Annotated[float, 0, 1e30]
-Positive = Annotated[float, 1e-30, 1e30]
-Real = Annotated[float, -1e30, 1e30]
-JsonObject = dict[str, Any]
-
-# These leave what is learned as it is, so a resumed run may change them.
-OPERATING_FLAGS = {
+FORMAT_VERSION = 5  # Of a run's folder.
+SOURCE = SCRIPT.read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited while it runs.
+RARER_SIGNALS = {"SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"}  # These too save and stop a run.
+CSV_ROW = "{0:.0f},{1},{2:.0f},{3:.3f}\n"
+NOTHING = contextlib.nullcontext()
+OPERATING_FLAGS = {  # These leave what is learned as it is, so a resumed run may change them.
     "run_dir", "resume", "allow_other_code", "checkpoint_every", "log_info", "capture_video", "track",
     "wandb_project_name", "wandb_entity", "save_model", "eval_every", "eval_episodes", "eval_max_steps", "evaluate",
     "threads", "num_workers", "compile", "cuda", "torch_deterministic",
 }  # fmt: skip
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class UserError(ValueError):
+    """Something for the user to put right. The command line prints it without a traceback."""
 
 
-def given_flags(args: Args) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name in vars(args)["given"]}
+class Diverged(UserError):
+    """Training went non-finite, so its state must not replace the last checkpoint."""
 
 
-def settle_flags(args: Args) -> None:
-    """Fill in the preset wherever no flag was given, and check every flag against its annotation."""
-    if args.preset == "reference":
-        vars(args).update(REFERENCE | given_flags(args))
-    for name, hint in get_type_hints(Args, include_extras=True).items():
-        try:
-            setattr(args, name, checked(getattr(args, name), hint))
-        except ValueError as error:
-            raise UserError(f"{flag(name)} must be {error}") from error
-    if args.resume and args.evaluate:
-        raise UserError("give --resume or --evaluate, not both")
-    if args.resume and args.run_dir and args.run_dir.resolve() != args.resume.resolve():
-        raise UserError("--run-dir contradicts --resume, which continues in its own folder: leave it out")
-    if (args.best or args.sampled) and not args.evaluate:
-        raise UserError("--best and --sampled go with --evaluate DIR")
+def require_not_diverged(name: str, values: Tensor, step: int) -> None:
+    if not np.isfinite(values.numpy(force=True)).all():
+        raise Diverged(f"{name} went non-finite at step {step}: try a lower learning rate, or --max-grad-norm")
 
 
-def checked(value: Any, hint: Any) -> Any:
-    """The value in the plain form that config.json keeps. A ValueError says what it should have been."""
+def require_finite(name: str, rows: np.ndarray, step: int) -> None:
+    if not np.isfinite(rows).all():
+        row, *feature = np.argwhere(~np.isfinite(rows))[0].tolist()
+        culprit = f"observation{feature} is {rows[row, *feature]}" if feature else f"it is {rows[row]}"
+        raise UserError(f"{name} went non-finite at step {step}: {culprit}. Mend the env, or cap it with np.clip")
+
+
+def derive_seed(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
+
+
+def reseed(*key: int) -> None:
+    """The global generators begin afresh at every tick, so their state needs no saving."""
+    for seed in random.seed, np.random.seed, torch.manual_seed:
+        seed(derive_seed(*key))
+
+
+def checked(flag: str, value: Any, hint: Any) -> Any:
+    """A value from JSON as the type that `hint` names, if it is one and lies in its range."""
     origin, details = get_origin(hint), get_args(hint)
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
     if type(None) in details:
-        return None if value is None else checked(value, details[0])
-    if origin is Literal and value not in details:
-        raise ValueError(f"one of {', '.join(map(str, details))}, not {value!r}")
+        return None if value is None else checked(flag, value, details[0])
+    if origin is tuple and isinstance(value, list):
+        return tuple(checked(flag, item, details[0]) for item in value)
+    if hint is Path and isinstance(value, str):
+        return Path(value).expanduser()
     if origin is Annotated and isinstance(details[1], int | float):
         kind, low, high = details[:3]
         if not isinstance(value, int | float) or not low <= value <= high or kind(value) != value:
-            noun = "whole number" if kind is int else "number"
-            raise ValueError(f"a {noun} from {low} to {high}, not {value!r}")
+            raise UserError(f"{flag} must be a {'whole ' * (kind is int)}number from {low} to {high}, not {value!r}")
         return kind(value)
-    if origin is tuple and isinstance(value, list | tuple):
-        return tuple(checked(item, details[0] if ... in details else Any) for item in value)
-    if hint is Path and isinstance(value, str | Path):
-        return Path(value).expanduser()
-    if hint == JsonObject and isinstance(value, dict):
-        return as_json(value)
-    is_plain = hint in (bool, int, str, Path, JsonObject) or origin is tuple
-    if is_plain and not isinstance(value, origin or hint):
-        raise ValueError(f"a {hint.__name__}, not {value!r}")
+    if origin is Literal and value not in details:
+        raise UserError(f"{flag} must be one of {details}, not {value!r}")
+    if (origin or hint) in (bool, str, Path, dict, tuple) and not isinstance(value, origin or hint):
+        raise UserError(f"{flag} must be a {hint.__name__}, not {value!r}")
     return value
 
 
-def as_json(value: Any, depth: int = 0) -> Any:
-    if depth > 32 or not isinstance(
-        value, dict | list | tuple | np.ndarray | np.generic | str | Path | int | float | None
-    ):
-        raise ValueError("what JSON can hold, at most 32 levels deep: register a task for other objects")
-    if isinstance(value, dict):
-        return {str(key): as_json(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(item, depth + 1) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return str(value) if isinstance(value, Path) else value
-
-
-def parse_int(words: list[str]) -> Any:
-    """Takes 1e6. It lets 1.5 through, for `checked` to refuse by name."""
-    number = float(words[0])
-    return int(number) if number.is_integer() else number
-
-
-def parse_json(words: list[str]) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(words[0])
-    raise ValueError("""expected a JSON object such as '{"xml_file": "./robot.xml"}'""")
+def check_flags(given: JsonObject) -> JsonObject:
+    """They pass through JSON first, so that they are what config.json will give back."""
+    hints = get_type_hints(Args, globals(), include_extras=True)
+    if unknown := given.keys() - hints.keys():
+        raise UserError(f"the flags {sorted(unknown)} are unknown here: if a run has them, use the fork that made it")
+    plain = json.loads(json.dumps(given, default=lambda x: x.tolist() if hasattr(x, "tolist") else os.fspath(x)))
+    return {name: checked("--" + name.replace("_", "-"), value, hints[name]) for name, value in plain.items()}
 
 
 def parse_args(argv: list[str]) -> Args:
     """Each group of flags goes to tyro as a TypedDict with optional keys, so only the typed flags come back."""
-    spec: Any = tyro.constructors.PrimitiveConstructorSpec
-    int_spec = spec(1, "INT", parse_int, is_instance=bool, str_from_instance=str)
-    json_spec = spec(1, "JSON", parse_json, is_instance=bool, str_from_instance=str)
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(lambda info: int_spec if info.type is int else None)
-
-    hints, defaults = get_type_hints(Args, include_extras=True), asdict(Args())
-    groups: dict[str, dict[str, Any]] = defaultdict(dict)
-    title = "Other"
-    for line in inspect.getsource(Args).splitlines():
-        code, _, comment = line.partition("  # ")
-        name = code.split(":")[0].removeprefix("    ")
-        if line.startswith("    # "):
-            title = comment
-        elif name in defaults:
-            hint = Annotated[str, json_spec] if hints[name] == JsonObject else hints[name]
-            reference = f"; reference: {REFERENCE[name]}" if name in REFERENCE else ""
-            usage = tyro.conf.arg(help=comment or None, help_behavior_hint=f"(default: {defaults[name]}{reference})")
-            groups[title][name] = Annotated[hint, usage]
-    tables = {title: TypedDict(title, flags, total=False) for title, flags in groups.items()}  # type: ignore[operator]
-    layout = TypedDict("Flags", tables)  # type: ignore[misc]
+    tools: Any = tyro.constructors
+    as_json = tools.PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(words[0]), bool, str)
+    as_count = tools.PrimitiveConstructorSpec(1, "INT", lambda words: float(words[0]), bool, str)  # So that 1e6 is one.
+    registry = tools.ConstructorRegistry()
+    registry.primitive_rule(lambda info: as_count if info.type is int else None)
+    as_tyro_sees_it = registry.get_struct_spec(tools.StructTypeInfo.make(Args, Args(), False))
+    flags = {flag.name: flag for flag in as_tyro_sees_it.fields}
+    groups, heading = defaultdict[str, JsonObject](dict), "Other"
+    for name, hint in get_type_hints(Args, globals(), include_extras=True).items():
+        if hint is ClassVar:
+            heading = getattr(Args, name)
+            continue
+        values = f"default: {flags[name].default}" + (f"; reference: {REFERENCE[name]}" if name in REFERENCE else "")
+        usage = tyro.conf.arg(help=flags[name].helptext(), help_behavior_hint=f"({values})")
+        groups[heading][name] = Annotated[str, as_json, usage] if hint == JsonObject else Annotated[hint, usage]
+    table: Any = TypedDict
+    layout = table("Flags", {title: table(title, group, total=False) for title, group in groups.items()})
     typed: Any = tyro.cli(tyro.conf.OmitArgPrefixes[layout], args=argv, description=Args.__doc__, registry=registry)
     return Args(**{name: value for group in typed.values() for name, value in group.items()})
 
 
-def command_line(flags: dict[str, Any]) -> str:
-    words = ["python", SCRIPT.name]
-    for name, value in flags.items():
-        words.append(flag(f"no_{name}" if value is False else name))
-        if isinstance(value, tuple):
-            words += map(str, value)
-        elif not isinstance(value, bool):
-            words.append(json.dumps(value) if isinstance(value, dict) else str(value))
-    return shlex.join(words)
+def resolve_args(typed: Args) -> Args:
+    """The flags to go by: those given, and for the rest those of the run that is resumed, scored or fine-tuned."""
+    if extras:
+        typed = extras.vet_flags(typed)
+    elif typed.init_from or typed.num_workers > 1 or typed.compile or typed.capture_video or typed.track:
+        raise UserError("one of these flags needs the onefile-rl package: run `pip install .` in a clone of it")
+    folder = typed.resume or typed.evaluate
+    if not folder or (typed.run_dir and not (folder / "config.json").exists()):
+        typed = copy.copy(typed)
+        typed.resume = None  # With --run-dir too, it may name a new run.
+        return typed
+    saved = read_run_file(folder / "config.json")["args"]
+    given = typed.given | {name: saved[name] | getattr(typed, name) for name in ("env_kwargs", "eval_env_kwargs")}
+    before = Args(**extras.vet_saved_flags(folder, given) if extras else saved)
+    variants = {"best", "sampled", "seed", "env_id", "env_kwargs", "eval_env_kwargs", "wrappers"}
+    for name in given.keys() - OPERATING_FLAGS - (variants if typed.evaluate else {"total_timesteps"}):
+        if given[name] != (value := getattr(before, name)):
+            raise UserError(f"--{name.replace('_', '-')} {given[name]} contradicts the run's {value}: leave it out")
+    return Args(**before.given | given)
 
 
-def saved_flags(folder: Path) -> dict[str, Any]:
-    return read_run_file(folder / "config.json")["args"]
+def all_true(value: Any) -> bool:
+    return all(map(all_true, value.values())) if isinstance(value, dict) else bool(np.asarray(value).all())
 
 
-def find_file(path: str, first_cwd: str) -> str | None:
-    """A relative path means what it meant in the working folder where the run began, if that file is still there."""
-    if first_cwd != os.getcwd() and os.path.isfile(os.path.join(first_cwd, path)):
-        return os.path.join(first_cwd, path)
-    return path if os.path.isfile(path) else None
+@dataclass
+class Episode:
+    number: int
+    actions: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=100_000))  # A longer one cannot resume.
+    length: int = 0
+    total_reward: float = 0.0
+    terms: JsonObject = field(default_factory=lambda: defaultdict(float))  # Sums of numbers in the steps' info.
+    success: bool | None = None  # On the latest step, if the task tells.
+    reached: bool = False  # Success on any step.
+    ending: Literal["whole", "cut", "unstable"] | None = None
 
-
-def saved_args(folder: Path, args: Args, changeable: set[str]) -> Args:
-    """The flags of the run in `folder`, with the changes that `args` asks for."""
-    config = read_run_file(folder / "config.json")
-    if unknown := config["args"].keys() - asdict(args).keys():
-        raise UserError(f"{folder} has flags unknown here ({', '.join(map(flag, unknown))}): use the fork that made it")
-    saved, given = asdict(Args(**config["args"])), given_flags(args)
-    for name in "env_kwargs", "eval_env_kwargs":
-        given[name] = saved[name] | given.get(name, {})
-        for key, value in given[name].items():
-            path = find_file(str(value), config["cwd"])
-            if (
-                path and Path(path).name == Path(str(saved[name].get(key))).name
-            ):  # A file of the same name may have moved.
-                given[name][key] = saved[name][key] = path
-    for name, value in given.items():
-        if value != saved[name] and name not in OPERATING_FLAGS | changeable:
-            raise UserError(f"{flag(name)} {value} contradicts the saved run's {saved[name]}: leave it out")
-    return Args(**saved | given)
-
-
-def resolve_args(args: Args) -> Args:
-    """The flags to train with: those given, and for the rest those of the run that is resumed or fine-tuned."""
-    if args.evaluate:
-        raise UserError("train() does not evaluate: use --evaluate on the command line, or load_policy()")
-    if args.resume and args.run_dir and not (args.resume / "config.json").exists():
-        args = Args(**{name: value for name, value in given_flags(args).items() if name != "resume"})
-    if args.resume:
-        return saved_args(args.resume, args, {"total_timesteps"})
-    return extra("finetune:inherit_flags", "--init-from", args) if args.init_from else args
-
-
-# -------- Environments --------
-
-
-@contextlib.contextmanager
-def explained(message: str) -> Iterator[None]:
-    """Turn an error into a short message, unless it came from the user's own code, whose traceback is needed."""
-    packages = [module.__path__[0] + os.sep for module in (gym, np, importlib)]
-    libraries = (*packages, pkgutil.__file__, functools.__file__, "<frozen")
-    try:
-        yield
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[2:]  # The first two are this function and its caller.
-        frames = [frame for frame in frames if frame.name != "flat"]
-        if error.__context__:
-            frames += traceback.extract_tb(error.__context__.__traceback__)
-        if isinstance(error, SyntaxError) or any(not frame.filename.startswith(libraries) for frame in frames):
-            raise
-        raise UserError(f"{message} ({type(error).__name__}: {error})") from error
-
-
-def on_mujoco_warning(text: str) -> None:
-    """Left alone, MuJoCo writes MUJOCO_LOG.TXT, and warns of deprecations in gymnasium's own models."""
-    if "simulation is unstable" in text:
-        Features.went_unstable = True
-    elif "deprecated" not in text:
-        print(f"MuJoCo: {text}", file=sys.stderr)
-
-
-def open_task(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
-    """gym.make, with a short message for a wrong id or argument."""
-    import mujoco  # Late, because the import fixes the rendering backend.
-
-    mujoco.set_mju_user_warning(on_mujoco_warning)
-    if os.getcwd() not in sys.path:  # For the user's own modules.
-        sys.path.append(os.getcwd())
-    known = {name.lower(): name for name in gym.registry}
-    close = [] if env_id in gym.registry or ":" in env_id else difflib.get_close_matches(env_id.lower(), known, n=1)
-    advice = f"did you mean {known[close[0]]}?" if close else "check --env-id (module:Name-v0) and --env-kwargs"
-    with explained(f"cannot make {env_id}: {advice}"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*is out of date")
-        return gym.make(env_id, **{"disable_env_checker": True} | kwargs)
-
-
-def wrapper_names(env: gym.Env[Any, Any]) -> list[str]:
-    """From the innermost out, without those that gym.make adds."""
-    names = [*wrapper_names(env.env), type(env).__name__] if isinstance(env, gym.Wrapper) else []
-    return [name for name in names if name not in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")]
-
-
-def try_task(env: gym.Env[Any, Any], args: Args) -> None:
-    """Reset and step once, to name the usual mistakes in an env before anything is written."""
-    read_spaces(env, args)
-    env.action_space.seed(0)
-    with explained(f"in {args.env_id}, reset(self, *, seed=None, options=None) must return (observation, info)"):
-        first_obs, info = env.reset(seed=0)
-        dict(info)
-    with explained(f"in {args.env_id}, step(action) must return (observation, reward, terminated, truncated, info)"):
-        next_obs, reward, _, _, _ = env.step(env.action_space.sample())
-        np.asarray(reward, float).item()
-    declared = gym.spaces.flatdim(env.observation_space)
-    for obs in first_obs, next_obs:
-        with explained(f"an observation of {args.env_id} does not fit its observation_space"):
-            size = flat(env.observation_space, obs).size
-        if size != declared:
-            raise UserError(f"{args.env_id} observes {size} numbers but declares {declared}: mend observation_space")
-
-
-def why_only_one_copy(env: gym.Env[Any, Any], args: Args) -> str | None:
-    """What keeps a second copy from running beside `env`, if anything does."""
-    action = env.action_space.sample()
-
-    def first_step(disturbed: bool) -> bytes:
-        with seeded(0):
-            env.reset(seed=0)
-        if disturbed:
-            other.reset(seed=1)
-            other.step(copy.copy(action))
-        with seeded(0):
-            obs, reward, *_ = env.step(copy.copy(action))
-        return np.append(flat(env.observation_space, obs), np.asarray(reward)).tobytes()
-
-    try:
-        other = make_env(args)
-    except Exception as error:
-        return f"a second copy of {args.env_id} cannot be opened ({error})"
-    with other:
-        alone = first_step(disturbed=False)
-        for _ in range(5):  # Several times, since an env that no seed controls could differ by chance.
-            if first_step(disturbed=True) == alone:
-                return None  # The copies are independent.
-            if first_step(disturbed=False) != alone:
-                return None  # It does not repeat itself even alone, so there is no telling.
-    return f"the copies of {args.env_id} share state, so one disturbs the others (keep it in `self`, not in a global)"
+    def add_term(self, name: str, value: Any) -> None:
+        if isinstance(value, float | int):
+            self.terms[name] += value
+        elif isinstance(value, dict):
+            for key, part in value.items():
+                self.add_term(f"{name}/{key}", part)
+        elif hasattr(value, "shape") and math.prod(value.shape) == 1:
+            self.add_term(name, value.item())
 
 
 class Env:
     """One copy of the task. Each episode has a seed of its own, so its number and actions can play it again."""
 
-    def __init__(self, args: Args, stream: int, **kwargs: Any) -> None:
-        task = make_env(args, **kwargs)
-        self.env, self.spaces = Features(task, args.obs_history), read_spaces(task, args)
-        self.time_limit = task.spec.max_episode_steps if task.spec else None
-        self.key, self.log_info, self.wrappers = (args.seed, stream), args.log_info, wrapper_names(task)
+    def __init__(self, args: Args, stream: int, cut_at: int = 0, **kwargs: Any) -> None:
+        """Stream 0 of the seeds is for evaluation, and 1 + i for training env i. `cut_at` truncates episode 0."""
+        self.args, self.stream, self.cut_at, self.skips = args, stream, cut_at, 0
+        self.task = Features(make_env(args, **kwargs), args)
+        self.spaces = self.task.spaces
 
-    def reset(self, episode: int) -> None:
-        seed = int(np.random.SeedSequence([*self.key, episode]).generate_state(1)[0])
-        self.obs, self.info = self.env.reset(seed=seed)
-        self.episode, self.length, self.total_reward, self.ended = episode, 0, 0.0, False
-        self.info_sums: dict[str, float] = defaultdict(float)
+    def reset(self, number: int, skips: int = 0) -> np.ndarray:
+        for _ in range(skips + 1):
+            self.obs, _ = self.task.reset(seed=derive_seed(self.args.seed, self.stream, number) % self.args.env_seeds)
+        self.episode = Episode(number)
+        return self.obs
+
+    def take_turns(self, turn: int) -> np.ndarray:
+        """Skip the episodes that the other copies play."""
+        self.skips = self.args.num_envs - 1
+        return self.reset(0, skips=turn)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
-        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
-        self.ended = terminated or truncated
-        self.length += 1
-        self.total_reward += reward
-        for key, value in self.info.items():
-            if (key in self.log_info or str(key).startswith("reward")) and isinstance(value, NUMBERS):
-                self.info_sums[key] += float(value)
+        self.obs, reward, terminated, truncated, info = self.task.step(action)
+        episode = self.episode
+        episode.actions.append(action)
+        episode.length += 1
+        episode.total_reward += reward
+        if terminated or truncated:
+            episode.ending = "unstable" if "went_unstable" in info else "whole"
+        elif episode.number == 0 and episode.length == self.cut_at:
+            episode.ending, truncated = "cut", True
+        episode.success = False if episode.success else episode.success  # Unless this step says so again.
+        for key, value in info.items():
+            if key in ("is_success", "success"):
+                episode.success = all_true(value)
+                episode.reached |= episode.success
+            if str(key).startswith("reward") or key in self.args.log_info:
+                episode.add_term(key, value)
         return self.obs, reward, terminated, truncated
 
-    def result(self) -> dict[str, Any]:
-        success = self.info.get("is_success", self.info.get("success"))
-        ending = {"success": success, "unstable": "went_unstable" in self.info, "cut": not self.ended}
-        return {"return": self.total_reward, "length": self.length, "info": self.info_sums} | ending
-
     def step_and_reset(self, action: np.ndarray) -> tuple[Any, ...]:
-        """-> the four results of `step`, the observation to act on next, and the episode's result if it ended"""
-        transition, result = self.step(action), None
-        if self.ended:
-            result = self.result()
-            self.reset(self.episode + 1)
-        return *transition, self.obs, result
+        """-> the four results of `step`, the observation to act on next, and the episode if it has ended"""
+        transition, episode = self.step(action), self.episode
+        if episode.ending:
+            self.reset(episode.number + 1, self.skips)
+        return *transition, self.obs, episode if episode.ending else None
 
-    def replay(self, record: tuple[int, list[np.ndarray]] | None) -> np.ndarray:
-        """Given an episode's number and actions, play it from its start. -> the observation; NaN if it ends early"""
-        if record:
-            self.reset(record[0])
-            for action in record[1]:
-                if not self.ended:
-                    self.step(action)
-        return self.obs * math.nan if self.ended else self.obs  # NaN equals no saved observation.
+    def snapshot(self, _: object) -> tuple[Any, ...]:
+        return self.episode.number, np.array(self.episode.actions), self.obs.tolist(), self.episode.total_reward
 
-
-class EnvGroup:
-    """The training envs that one process steps."""
-
-    def __init__(self, args: Args, indices: range) -> None:
-        self.envs = [Env(args, stream=1 + index) for index in indices]  # Stream 0 is for evaluation.
-
-    def call(self, method: str, arguments: Any) -> list[Any]:
-        return [getattr(env, method)(argument) for env, argument in zip(self.envs, arguments, strict=True)]
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.env.close()
+    def replay(self, snapshot: tuple[Any, ...]) -> tuple[np.ndarray, int, bool]:
+        """MuJoCo's qpos and qvel are not its whole state, so play the episode again.  -> obs, length, whether exact"""
+        number, actions, obs, total_reward = snapshot
+        self.reset(number)
+        for action in itertools.takewhile(lambda _: not self.episode.ending, actions):
+            self.step(action)
+        is_exact = obs in (None, self.obs.tolist()) and total_reward in (None, self.episode.total_reward)
+        if self.episode.ending or not is_exact:
+            self.reset(number + 1)
+        return self.obs, self.episode.length, is_exact
 
 
 class Envs:
     """The training envs, stepped together. One whose episode ends is reset within the same step."""
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Args, cuts: list[int]) -> None:
         self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-        if args.num_workers > 1:
-            self.group = extra("workers:start", "--num-workers", args)
-        else:
-            self.group = EnvGroup(args, range(args.num_envs))
-        first = self.group.envs[0]
-        self.spaces, self.time_limit, self.wrappers = first.spaces, first.time_limit, first.wrappers
-        self.global_step = 0
-        self.episodes = [-1] * args.num_envs  # The number of each env's present episode,
-        self.lengths = [0] * args.num_envs  # and its length so far.
-        self.actions: list[np.ndarray] = []  # Those of all envs, as far back as the oldest episode goes.
-        self.finished: list[dict[str, Any]] = []  # The episodes that are not yet logged.
-        self.failed = False
-        self.restart([True] * args.num_envs)
+        self.workers = extras.start_workers(args, cuts) if extras and args.num_workers > 1 else None
+        own_cuts = cuts[: self.workers.first] if self.workers else cuts
+        self.copies = [Env(args, 1 + index, cut_at) for index, cut_at in enumerate(own_cuts)]
+        self.spaces, self.global_step, self.episodes_ended = self.copies[0].spaces, 0, 0
+        self.on_step: Callable[[np.ndarray, np.ndarray, tuple[Any, ...]], None] = lambda *_: None
 
-    def observe(self, rows: Any) -> None:
-        require_finite(self.global_step, {"an observation": (obs := np.array(rows))})
-        self.obs = torch.from_numpy(obs).to(self.device)
+        # Copies that ignore their seeds start alike, and then all walk the same sequence. So they take turns at it.
+        first, obs = (np.array(self.call(Env.reset, [0] * len(cuts))) for _ in range(2))
+        if ((first == first[0]).all(axis=0) & (first != obs).any(axis=0)).any():
+            obs = np.array(self.call(Env.take_turns, range(len(cuts))))
+        self.observe(obs, starts=np.ones(len(cuts), bool))
+        reseed(args.seed)  # Making an env may have seeded the generators.
+        self.torch_seed = derive_seed(args.seed)
 
-    def restart(self, which: list[bool]) -> None:
-        """Begin the next episode in these envs. What is left of the present one is not logged."""
-        records: list[Any] = [None] * len(which)
-        for index in np.flatnonzero(which):
-            self.episodes[index] += 1
-            self.lengths[index] = 0
-            records[index] = (self.episodes[index], [])
-        self.observe(self.group.call("replay", records))
+    def call(self, method: Callable[[Env, Any], Any], arguments: Any) -> list[Any]:
+        """Call a method of every copy, each with its own argument."""
+        if self.workers:
+            return self.workers.call(method, self.copies, arguments)
+        return list(map(method, self.copies, arguments))
 
-    def step(self, actions: Tensor) -> tuple[Tensor, ...]:
-        """Returns next_obs, rewards, terminated, truncated, all from before any reset. Act on `self.obs` next."""
-        self.global_step += len(self.lengths)
-        require_not_diverged(self.global_step, {"the policy's action": actions})
-        self.actions.append(actions.numpy(force=True).copy())
-        self.failed = True  # Until the step has gone well.
-        by_env = self.group.call("step_and_reset", self.actions[-1])
-        *columns, obs, results = zip(*by_env, strict=True)
+    def observe(self, obs: np.ndarray, starts: np.ndarray) -> None:
+        require_finite("an observation", obs, self.global_step)
+        self.obs, self.starts = torch.from_numpy(obs).to(self.device), torch.from_numpy(starts).to(self.device)
+
+    def step(self, actions: Tensor) -> list[Tensor]:
+        """-> next_obs, rewards, terminated, truncated, all from before any reset. Act on `self.obs` next."""
+        step = self.global_step + len(actions)
+        require_not_diverged("the policy's action", actions, step)
+        *columns, obs, episodes = zip(*self.call(Env.step_and_reset, actions.numpy(force=True)), strict=True)
         next_obs, rewards, terminated, truncated = map(np.array, columns)
-        rewards = rewards.astype(np.float32)
-        require_finite(self.global_step, {"an observation": next_obs, "a reward": rewards})
-        self.observe(obs)
-        self.failed = False
-        for index, result in enumerate(results):
-            self.lengths[index] += 1
-            if result:
-                self.finished.append(result | {"step": self.global_step, "env": index})
-                self.episodes[index] += 1
-                self.lengths[index] = 0
-        needed = min(max(self.lengths), REPLAY_STEP_CAP)
-        self.actions = self.actions[len(self.actions) - needed :]
-        return tuple(torch.from_numpy(array).to(self.device) for array in (next_obs, rewards, terminated, truncated))
+        require_finite("an observation", next_obs, step)
+        require_finite("a reward", rewards, step)
+        self.global_step = step
+        self.episodes_ended += len(episodes) - episodes.count(None)
+        self.on_step(next_obs, rewards, episodes)
+        self.observe(np.array(obs), starts=terminated | truncated)
+        torch.default_generator.manual_seed(self.torch_seed + step)  # An env may have seeded it.
+        return [torch.from_numpy(array).to(self.device) for array in (next_obs, rewards, terminated, truncated)]
 
-    def snapshot(self) -> dict[str, Any]:
-        lists = {name: list(getattr(self, name)) for name in ("episodes", "lengths", "actions")}
-        return lists | {"global_step": self.global_step, "obs": self.obs}
+    def close(self) -> None:
+        for env in self.copies:
+            env.task.close()
+        if self.workers:
+            self.workers.close()
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.snapshot() | {"actions": np.array(self.actions)}
+    def state_dict(self) -> JsonObject:
+        snapshots = self.call(Env.snapshot, [None] * len(self.obs))
+        episodes = [(number, torch.from_numpy(actions), *rest) for number, actions, *rest in snapshots]
+        return {"global_step": self.global_step, "episodes_ended": self.episodes_ended, "episodes": episodes}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A MuJoCo env cannot be pickled, and qpos and qvel are not its whole state. So play each episode again."""
-        self.global_step, self.episodes, self.lengths = state["global_step"], state["episodes"], state["lengths"]
-        self.actions = list(state["actions"].copy())
-        records = []
-        for index, (episode, length) in enumerate(zip(self.episodes, self.lengths, strict=True)):
-            records.append((episode, [rows[index] for rows in self.actions[len(self.actions) - length :]]))
-        obs = torch.from_numpy(np.array(self.group.call("replay", records))).to(state["obs"].dtype)
-        differs = (obs != state["obs"]).any(dim=1) | (torch.tensor(self.lengths) > REPLAY_STEP_CAP)
-        if differs.any():
-            warn("the env did not replay exactly, so it resumes with fresh episodes")
-        self.restart(differs.tolist())
+    def load_state_dict(self, state: JsonObject) -> None:
+        self.global_step, self.episodes_ended = state["global_step"], state["episodes_ended"]
+        snapshots = [(number, actions.numpy().copy(), *rest) for number, actions, *rest in state["episodes"]]
+        obs, lengths, are_exact = map(np.array, zip(*self.call(Env.replay, snapshots), strict=True))
+        self.observe(obs, starts=lengths == 0)
+        if not are_exact.all():
+            print("warning: the env did not replay exactly, so it resumes with fresh episodes", file=sys.stderr)
 
 
-def random_state() -> tuple[Any, ...]:
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
-
-
-def set_random_state(state: tuple[Any, ...]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
-    if state[3]:
-        torch.cuda.set_rng_state_all(state[3][: torch.cuda.device_count()])
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, and afterwards put them back as they were."""
-    before = random_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-    try:
-        yield
-    finally:
-        set_random_state(before)
-
-
-@contextlib.contextmanager
-def open_envs(args: Args) -> Iterator[Envs]:
-    """Try the task, set the process up, and build the envs. Nothing is written, so a refusal leaves no folder."""
-    WARNINGS_GIVEN.clear()
-    if args.track:
-        extra("tracking:require_wandb", "--track")
-    if args.capture_video:
-        extra("video:require_camera", "--capture-video", args)
-    with seeded(args.seed), make_env(args) as env:
-        try_task(env, args)
-        if (args.num_envs > 1 or args.eval_episodes > 0) and (reason := why_only_one_copy(env, args)):
-            raise UserError(f"{reason}. To train on one copy, give --num-envs 1 --eval-episodes 0")
-    torch.set_num_threads(args.threads)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    # For speed: once glibc has freed a large block, it reuses memory where it would hand it back to the system.
-    torch.empty(30_000_000, dtype=torch.uint8)
-    with contextlib.ExitStack() as cleanup, seeded(args.seed):
-        torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which a CPU handles very slowly.
-        cleanup.callback(torch.set_flush_denormal, False)
-        envs = Envs(args)
-        cleanup.callback(envs.group.close)
-        if args.eval_env_kwargs and args.eval_episodes > 0:
-            with evaluation_envs(args, envs.spaces, copies=1):
-                pass
-        yield envs
-
-
-# -------- Saving and loading --------
-
-
-def pack(value: Any) -> Any:
-    """Plain data in a form that torch loads without running code: NumPy's values become tensors, without a copy."""
-    if isinstance(value, Tensor):
-        return value.cpu()
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(map(pack, value))
-    if type(value) in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
-        return type(value)((key, pack(item)) for key, item in value.items())
-    if type(value) is np.ndarray:
-        return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
-    if isinstance(value, np.generic):
-        return {"__scalar__": torch.from_numpy(np.array([value]))}
-    raise TypeError(f"it holds a {type(value).__name__} that is not plain data")
-
-
-def unpack(saved: Any) -> Any:
-    match saved:
-        case {"__array__": tensor}:
-            return tensor.numpy()
-        case {"__scalar__": tensor}:
-            return tensor.numpy()[0]
-        case dict():
-            return type(saved)((key, unpack(item)) for key, item in saved.items())
-        case list() | tuple():
-            return type(saved)(map(unpack, saved))
-    return saved
-
-
-def pack_fields(state: Any) -> dict[str, Any]:
-    packed = {}
-    for name, value in vars(state).items():
-        try:
-            packed[name] = pack(value.state_dict() if hasattr(value, "state_dict") else value)
-        except TypeError as error:
-            raise UserError(f"TrainState.{name} cannot be saved, as {error}: see TrainState for what can") from error
-    return packed
-
-
-def restore_fields(state: Any, packed: dict[str, Any]) -> None:
-    """Networks, optimisers and learned tensors are restored in place, since other fields refer to them."""
-    for name, saved in unpack(packed).items():
-        live: Any = getattr(state, name, None)
-        if hasattr(live, "load_state_dict"):
-            live.load_state_dict(saved)
-        elif isinstance(live, Tensor) and isinstance(saved, Tensor) and live.requires_grad:
-            live.detach().copy_(saved.detach())
-        else:
-            setattr(state, name, saved.to(live.device) if isinstance(live, Tensor) and saved is not None else saved)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Any]:
+def write_run_file(path: Path, content: JsonObject) -> None:
     """Write beside the file and then swap, so that a kill or a full disk leaves the old one good."""
+    content = content | {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM}
     partial = path.with_suffix(".partial")
-    try:
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(partial.unlink, missing_ok=True)
         with partial.open("wb") as file:
-            yield file
+            if path.suffix == ".json":
+                file.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
+            else:
+                torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
+        if path.suffix == ".pt" and (kinds := torch.serialization.get_unsafe_globals_in_checkpoint(partial)):
+            raise UserError(f"TrainState cannot be saved with {', '.join(kinds)}: use tensors and plain values")
         partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as an obscure RuntimeError.
-        partial.unlink(missing_ok=True)
-        cause = getattr(error, "strerror", "the disk seems full")
-        raise UserError(f"cannot write {path} ({cause}): free some space, then --resume") from error
 
 
-def write_run_file(path: Path, content: dict[str, Any]) -> None:
-    content = content | {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM}
-    with replacing(path) as file:
-        if path.suffix == ".json":
-            file.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
-        else:
-            torch.save(content, file)
+def read_run_file(path: Path) -> JsonObject:
+    def load() -> JsonObject:
+        is_json = path.suffix == ".json"
+        return json.loads(path.read_bytes()) if is_json else torch.load(path, "cpu", weights_only=True, mmap=True)
 
-
-def read_run_file(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        too_early = path.name == "best_policy.pt" and path.with_name("config.json").exists()
-        advice = "the run has had no evaluation" if too_early else "give the folder of one run, such as runs/<name>"
-        raise UserError(f"{path} does not exist: {advice}")
-    try:
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-        else:
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch.load would not notice.
-                    raise ValueError("wrong checksum")
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        format_version = int(content["format_version"])
-        if path.name == "config.json" and format_version <= FORMAT_VERSION:
-            content["args"] = dict(content["args"])
-    except Exception as error:
-        raise UserError(f"{path} is damaged ({type(error).__name__}): restore it from a copy, or start anew") from error
-    if format_version > FORMAT_VERSION:
-        raise UserError(f"{path} has the newer format {format_version}: upgrade onefile-rl to open it")
-    if (algorithm := str(content.get("algorithm"))) != ALGORITHM:
-        raise UserError(f"{path.parent} is a {algorithm.upper()} run: use {algorithm}_continuous_action.py")
-    if format_version < FORMAT_VERSION:
-        return extra("migrations:upgrade", f"a run of format {format_version}", path, content)
+    content = extras.read(path, load) if extras else load()
+    if (content["algorithm"], content["format_version"]) != (ALGORITHM, FORMAT_VERSION):
+        raise UserError(f"{path} is of another algorithm or release: to open older runs, `pip install .` in a clone")
     return content
 
 
-def rebuild_policy(record: dict[str, Any], args: Args, folder: str | Path) -> Agent:
+def rebuild_policy(record: JsonObject, args: Args) -> Agent:
     with torch.random.fork_rng(devices=[]):
-        agent = Agent(args, Spaces(*record["spaces"])).requires_grad_(False).eval()
-    with contextlib.suppress(RuntimeError):
-        agent.load_state_dict(unpack(record["agent"]))
-        obs, actions = record["probe"]
-        if (agent(obs) - actions).abs().max() <= 1e-3 * actions.abs().max() + 1e-6:
-            return agent
-    raise UserError(f"the policy in {folder} does not fit this script's network: use the fork that made it")
+        policy = Agent(args, Spaces(*record["spaces"])).requires_grad_(False).eval()
+    with extras.checking_policy(policy, record) if extras else NOTHING:
+        policy.load_state_dict(record["agent"])
+    policy.reset()
+    return policy
 
 
 def load_policy(run_dir: str | Path, best: bool = False) -> Agent:
     """A module from raw, flattened observations [B, obs_dim] to deterministic actions in the task's units."""
-    args = Args(**{name: value for name, value in saved_flags(Path(run_dir)).items() if name in Args.__annotations__})
-    return rebuild_policy(read_run_file(Path(run_dir, "best_policy.pt" if best else "policy.pt")), args, run_dir)
+    flags = read_run_file(Path(run_dir, "config.json"))["args"]
+    args = Args(**{name: value for name, value in flags.items() if name in Args.__annotations__})
+    return rebuild_policy(read_run_file(Path(run_dir, "best_policy.pt" if best else "policy.pt")), args)
 
 
-def made_by_other_code(folder: Path, config: dict[str, Any]) -> bool:
-    """Judged by the folder's latest copy of its script, which is parsed and never run. Comments are not code."""
-    if not config["copies"] or not (folder / config["copies"][-1]).is_file():
-        return config["script"] != SCRIPT.name
-    with contextlib.suppress(SyntaxError, ValueError):
-        return ast.dump(ast.parse((folder / config["copies"][-1]).read_bytes())) != ast.dump(ast.parse(SOURCE))
-    return True
+def evaluation_env(args: Args) -> Env:
+    reseed(args.seed)
+    return Env(args, 0, **args.eval_env_kwargs)
 
 
-# -------- Evaluation --------
+def play(policy: Agent, env: Env, number: int, sampled: bool = False) -> Iterator[None]:
+    """Play one episode, pausing before each step."""
+    env.reset(number)
+    policy.reset()
+    while not env.episode.ending:
+        yield
+        with torch.inference_mode():
+            action = policy(torch.from_numpy(env.obs[None]), sampled).numpy()[0, ...]
+        env.step(action)
 
 
-@contextlib.contextmanager
-def evaluation_envs(args: Args, spaces: Spaces, copies: int) -> Iterator[list[Env]]:
-    """Envs and random streams of their own: every evaluation has the same starts, and training is unchanged."""
-    with seeded(args.seed ^ 0x5EED5EED), contextlib.ExitStack() as cleanup:
-        envs = [Env(args, stream=0, **args.eval_env_kwargs) for _ in range(copies)]
-        for env in envs:
-            cleanup.callback(env.env.close)
-        theirs, ours = (envs[0].spaces.obs_dim, envs[0].spaces.action_shape), (spaces.obs_dim, spaces.action_shape)
-        if theirs != ours:
-            raise UserError(f"the spaces of {args.env_id}, {theirs}, do not fit the policy's {ours}: check its flags")
-        yield envs
-
-
-@torch.no_grad()
-def evaluate(
-    policy: Agent, record: dict[str, Any], args: Args, copies: int, each_step: Callable[[], Any]
-) -> JsonObject:
-    step, results = record["global_step"], []
-    with evaluation_envs(args, Spaces(*record["spaces"]), min(args.eval_episodes, copies)) as envs:
-        max_steps = envs[0].time_limit or args.eval_max_steps or max(10_000, 2 * record["longest_episode"])
-        for first in range(0, args.eval_episodes, len(envs)):
-            group = envs[: args.eval_episodes - first]
-            for episode, env in enumerate(group, start=first):
-                env.reset(episode)
-            while playing := [env for env in group if not env.ended and env.length < max_steps]:
-                each_step()
-                actions = policy(torch.from_numpy(np.array([env.obs for env in playing])), args.sampled)
-                require_not_diverged(step, {"the policy's action": actions})
-                obs, rewards, _, _ = zip(*map(Env.step, playing, actions.numpy()), strict=True)
-                require_finite(step, {"an evaluation observation": obs, "an evaluation reward": rewards})
-            results += [env.result() for env in group]
-    name, returns = "eval_return", [result["return"] for result in results]
-    if cut := sum(result["cut"] for result in results):
-        warn(f"evaluation cut {cut} episodes at {max_steps} steps: raise --eval-max-steps, or set a time limit")
-        name = "eval_partial_return"
-    if unstable := sum(result["unstable"] for result in results):
-        warn(f"the simulation went unstable in {unstable} evaluation episodes, which ended there")
-    scores = {name: float(np.mean(returns)), f"{name}_std": float(np.std(returns))}
-    if any(result["success"] is not None for result in results):
-        scores["success_rate"] = float(np.mean([bool(result["success"]) for result in results]))
+def evaluate(record: JsonObject, env: Env, args: Args, each_step: Callable[[], None]) -> JsonObject:
+    """One env plays all the episodes, so that they differ even if it ignores its seeds."""
+    policy, episodes = rebuild_policy(record, args), []
+    time_limit = env.task.spec and env.task.spec.max_episode_steps
+    max_steps = time_limit or args.eval_max_steps or max(10_000, 2 * record["longest_episode"])
+    reseed(args.seed)
+    for number in range(args.eval_episodes):
+        for _ in itertools.islice(play(policy, env, number, args.sampled), max_steps + 1):
+            each_step()
+            require_finite("an evaluation observation", env.obs[None], record["global_step"])
+        episodes.append(env.episode)
+    returns, endings = np.array([each.total_reward for each in episodes]), [each.ending for each in episodes]
+    require_finite("an evaluation reward", returns, record["global_step"])
+    name = "eval_return" if set(endings) == {"whole"} else "eval_partial_return"
+    scores = {name: returns.mean().item(), f"{name}_std": returns.std().item()}
+    if any(each.success is not None for each in episodes):
+        scores["success_rate"] = sum(bool(each.success) for each in episodes) / len(episodes)
+        scores["reached_rate"] = sum(each.reached for each in episodes) / len(episodes)
+    if "unstable" in endings:
+        scores["unstable_rate"] = endings.count("unstable") / len(episodes)
     return scores
 
 
-def describe(scores: dict[str, Any], args: Args) -> str:
-    name = "eval_return" if "eval_return" in scores else "eval_partial_return"
-    text = f"{name} {scores[name]:.2f} +/- {scores[name + '_std']:.2f} over {args.eval_episodes} episodes"
-    return f"{text}, success rate {scores['success_rate']:.0%}" if "success_rate" in scores else text
+def describe(scores: JsonObject, args: Args) -> str:
+    (name, mean), (_, std), *rates = scores.items()
+    text = f"{name} {mean:.2f} +/- {std:.2f} over {args.eval_episodes} episodes"
+    return text + "".join(f", {name.replace('_', ' ')} {rate:.0%}" for name, rate in rates)
 
 
 def evaluate_saved(folder: Path, typed: Args) -> None:
-    args = saved_args(folder, typed, {"best", "sampled", "seed", "env_id", "env_kwargs", "eval_env_kwargs", "wrappers"})
+    args = resolve_args(typed)
     args.eval_env_kwargs |= typed.env_kwargs | typed.eval_env_kwargs  # What is typed now beats what was saved.
-    args.eval_episodes = args.eval_episodes or Args.eval_episodes
-    if typed.capture_video:
-        extra("video:require_camera", "--capture-video", args)
+    args.eval_episodes, args.capture_video = args.eval_episodes or Args.eval_episodes, typed.capture_video
     torch.set_num_threads(args.threads)
     record = read_run_file(folder / ("best_policy.pt" if args.best else "policy.pt"))
-    policy = rebuild_policy(record, args, folder)
-    if made_by_other_code(folder, config := read_run_file(folder / "config.json")):
-        warn(f"other code made this run, so the task may differ here: evaluate it with its own {config['script']}")
-    with make_env(args) as env:
-        try_task(env, args)
-        copies = 1 if why_only_one_copy(env, args) else 32
-    which, how = "best" if args.best else "latest", "sampled" if args.sampled else "deterministic"
-    print(f"{args.env_id}, {which} policy (step {record['global_step']}), {how}")
-    print(describe(evaluate(policy, record, args, copies, each_step=lambda: None), args))
-    if typed.capture_video:
-        extra("video:film_into_run", "--capture-video", policy, args, folder, record["global_step"])
-
-
-# -------- The run: its folder, curves and signals --------
-
-
-def new_folder(args: Args) -> Path:
-    name = "__".join(re.sub(r"[^A-Za-z0-9_.-]", "-", part)[:80] for part in (args.env_id, args.exp_name))
-    second = int(time.time())
-    Path("runs").mkdir(exist_ok=True)
-    while True:
-        folder = Path("runs", f"{name}__{args.seed}__{second}")
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir()
-            return folder
-        second += 1
-
-
-def claim_folder(args: Args, cleanup: contextlib.ExitStack) -> Path:
-    """The run's folder, locked against other writers."""
-    try:
-        folder = args.resume or args.run_dir or new_folder(args)
-        folder.mkdir(parents=True, exist_ok=True)
-        cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-    except filelock.Timeout as error:
-        raise UserError(
-            f"another process is writing this run: stop it, or if none is, delete {error.lock_file}"
-        ) from None
-    except OSError as error:
-        place = args.resume or args.run_dir or "runs"
-        raise UserError(f"cannot write and lock {place} ({error.strerror}): choose another --run-dir") from error
-    if not args.resume:
-        if (folder / "config.json").exists() or (folder / "summary.json").exists():
-            raise UserError(f"{folder} already holds a run: continue it with --resume, or choose another --run-dir")
-        # A start that was cut short may have left part of these; anything else under their names is the user's.
-        for path, ours in (folder / SCRIPT.name, SOURCE), (folder / "episodes.csv", CSV_HEADER.encode()):
-            if path.exists() and not ours.startswith(path.read_bytes()):
-                raise UserError(f"the run would overwrite {path}: choose another --run-dir")
-        for path in folder / "policy.pt", folder / "best_policy.pt", folder / "checkpoint.pt":
-            if path.exists() and not (folder / "episodes.csv").exists():
-                raise UserError(f"the run would overwrite {path}: choose another --run-dir")
-    return folder
-
-
-def is_finished(folder: Path, args: Args) -> bool:
-    if not (folder / "summary.json").exists() or read_run_file(folder / "summary.json")["global_step"] != args.budget:
-        return False
-    print(f"{folder} is already finished, at {args.budget} steps. A larger --total-timesteps extends it.")
-    return True
-
-
-@dataclass
-class Progress:
-    """The run's own part of a checkpoint."""
-
-    seconds: float = 0.0
-    last_returns: list[float] = field(default_factory=list)  # Of 100 episodes, as are the successes.
-    last_successes: list[bool] = field(default_factory=list)
-    longest_episode: int = 0
-    unstable_episodes: int = 0
-    evaluation_due: bool = False
-    evaluation: JsonObject = field(default_factory=lambda: {"global_step": -1, "best_return": -math.inf})  # The last.
-    wandb_id: str = field(default_factory=lambda: os.urandom(8).hex())
-
-
-def cut_episodes(path: Path, step: int) -> None:
-    """Keep the rows up to `step`. A spreadsheet may have saved them, with other separators and decimal commas."""
-    text = path.read_text(encoding="utf-8-sig", errors="replace").replace("\t", ";") if path.exists() else ""
-    rows = csv.DictReader(text.lower().splitlines(), delimiter=";" if ";" in text else ",", skipinitialspace=True)
-    lines = [CSV_HEADER]
-    with explained(f"cannot read {path}: give it back its numbers, under {CSV_HEADER.strip()}"):
-        for row in rows:
-            cells = [(row[name] or "").replace(",", ".") for name in CSV_HEADER.strip().split(",")]
-            if cells[-1] and float(cells[0]) <= step:  # A kill may have left half a row.
-                lines.append(",".join(cells) + "\n")
-    with replacing(path) as file:
-        file.write("".join(lines).encode())
-
-
-class Logger:
-    """episodes.csv and the curves. Whatever they hold from after `step` is dropped, being about to happen again."""
-
-    def __init__(self, folder: Path, args: Args, progress: Progress, step: int, cleanup: contextlib.ExitStack) -> None:
-        self.args, self.progress = args, progress
-        path = folder / "episodes.csv"
-        cut_episodes(path, step)
-        self.csv = cleanup.enter_context(path.open("a", newline="\n"))
-        while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(0.1)  # TensorBoard reads its files in the order of their names, which count whole seconds.
-        self.writer = cleanup.enter_context(SummaryWriter(folder.resolve(), purge_step=step + 1, flush_secs=10))
-        self.tracker: Any = None
-
-    def log(self, values: dict[str, Any], step: int) -> None:
-        numbers = {tag: value.item() if isinstance(value, Tensor) else float(value) for tag, value in values.items()}
-        for tag, number in numbers.items():
-            self.writer.add_scalar(tag, number, step)
-        if self.tracker:
-            self.tracker.log(numbers, step)
-
-    def log_episode(self, episode: dict[str, Any]) -> None:
-        args, progress, step = self.args, self.progress, episode["step"]
-        self.csv.write(f"{step},{episode['return']},{episode['length']},{progress.seconds:.3f}\n")
-        if not progress.last_returns and (missing := set(args.log_info) - episode["info"].keys()):
-            warn(f"--log-info: the first episode's info had no number called {', '.join(sorted(missing))}")
-        progress.last_returns = [*progress.last_returns[-99:], episode["return"]]
-        progress.longest_episode = max(progress.longest_episode, episode["length"])
-        if episode["unstable"]:
-            progress.unstable_episodes += 1
-            warn(f"the simulation went unstable at step {step}: check the model's gears and timestep", kind="unstable")
-        values = {"charts/episodic_return": episode["return"], "charts/episodic_length": episode["length"]}
-        values |= {f"info/{key}": total for key, total in episode["info"].items()}
-        if episode["success"] is not None or progress.last_successes:
-            progress.last_successes = [*progress.last_successes[-99:], bool(episode["success"])]
-            values["charts/success_rate"] = sum(progress.last_successes) / len(progress.last_successes)
-        # In a long run, episodes of a few steps would swell the file. So only every stride-th step counts,
-        # and an episode is logged if it had such a step.
-        stride = min(10, math.ceil(args.budget / 100_000))
-        if (step // args.num_envs) % stride < episode["length"]:
-            self.log(values, step - args.num_envs + 1 + episode["env"])  # TensorBoard keeps one point for each step.
+    with extras.evaluating(folder, args, record) if extras else NOTHING:
+        env = evaluation_env(args)
+        with env.task:
+            print(describe(evaluate(record, env, args, each_step=lambda: None), args))
 
 
 class Run:
     """What happens between updates: logging, saving, evaluating and stopping."""
 
-    def __init__(self, args: Args, state: TrainState, folder: Path, logger: Logger) -> None:
-        self.args, self.state, self.envs, self.folder = args, state, state.envs, folder
-        self.logger, self.progress = logger, logger.progress
-        self.last_tick = self.envs.global_step
-        self.last_saved = self.last_tick if args.resume else -1
-        self.last_line = time.monotonic()
-        self.began = time.monotonic() - self.progress.seconds
-        self.stop_signal = 0
-        self.bar: Any = None
-        self.filmer: Any = None
+    def __init__(self, args: Args, state: TrainState, eval_env: Env | None, folder: Path) -> None:
+        self.args, self.state, self.envs, self.eval_env = args, state, state.envs, eval_env
+        self.name, self.folder = folder, folder.resolve()  # An env may move the working folder.
+        self.config: JsonObject = read_run_file(folder / "config.json") if args.resume else {"cwd": os.getcwd()}
+        self.episodes: list[list[float]] = []  # The columns of episodes.csv, and the success or NaN.
+        self.evaluation: JsonObject = {"global_step": 0, "best_return": None, "scores": {}}  # The latest.
+        self.began, self.unstable_episodes = time.monotonic(), 0
+        self.stop_signal, self.signalled_at = 0, math.inf
+        self.on_log: Callable[[JsonObject, int], None] = lambda *_: None
+
+    def restore(self) -> None:
+        """Networks, optimisers and tensors are restored in place, since other attributes refer to them."""
+        saved = read_run_file(self.folder / "checkpoint.pt")
+        for name, value in saved["state"].items():
+            live: Any = getattr(self.state, name, None)
+            if hasattr(live, "load_state_dict"):  # An optimiser would hold on to the file, which is mapped.
+                live.load_state_dict(copy.deepcopy(value) if isinstance(live, torch.optim.Optimizer) else value)
+            elif isinstance(live, Tensor) and isinstance(value, Tensor):
+                live.data = value.detach().to(live.device, copy=True)
+            else:
+                setattr(self.state, name, copy.deepcopy(value))
+        self.episodes, self.unstable_episodes = saved["episodes"].tolist(), saved["unstable_episodes"]
+        self.began = time.monotonic() - saved["seconds"]
+        if (self.folder / "evaluation.json").exists():  # It may be later than the checkpoint.
+            self.evaluation = read_run_file(self.folder / "evaluation.json")
+
+    def open_logs(self, cleanup: contextlib.ExitStack) -> None:
+        """Whatever they hold from after the checkpoint is dropped, being about to happen again."""
+        self.last_tick = step = self.envs.global_step
+        self.last_evaluated = min(step, self.evaluation["global_step"])
+        self.csv = cleanup.enter_context((self.folder / "episodes.csv").open("w", buffering=1, newline="\n"))
+        self.csv.write("global_step,return,length,seconds\n" + "".join(CSV_ROW.format(*row) for row in self.episodes))
+        self.writer = cleanup.enter_context(SummaryWriter(self.folder, purge_step=step + 1, flush_secs=10))
+        self.bar = cleanup.enter_context(tqdm(total=self.args.budget, initial=step, unit_scale=True, disable=None))
+        self.envs.on_step = lambda _obs, _rewards, episodes: self.log_episodes(episodes)
+
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    def recent_return(self) -> float | None:
+        return statistics.fmean(row[1] for row in self.episodes[-100:]) if self.episodes else None
+
+    def log(self, values: JsonObject, step: int | None = None) -> None:
+        """Add a point to each curve. The keys are TensorBoard's tags."""
+        numbers = {tag: value.item() if isinstance(value, Tensor) else float(value) for tag, value in values.items()}
+        for tag, number in numbers.items():
+            self.writer.add_scalar(tag, number, step or self.envs.global_step)
+        self.on_log(numbers, step or self.envs.global_step)
+
+    def log_episodes(self, episodes: tuple[Episode | None, ...]) -> None:
+        step = self.envs.global_step
+        for index, episode in enumerate(episodes):
+            self.unstable_episodes += bool(episode and episode.ending == "unstable")
+            if not episode or episode.ending != "whole":
+                continue
+            success = math.nan if episode.success is None else episode.success
+            self.episodes.append([step, episode.total_reward, episode.length, self.seconds(), success])
+            self.csv.write(CSV_ROW.format(*self.episodes[-1]))
+            values = {"charts/episodic_return": episode.total_reward, "charts/episodic_length": episode.length}
+            values |= {f"info/{key}": total for key, total in episode.terms.items()}
+            if episode.success is not None:
+                values["charts/success_rate"] = statistics.fmean(row[4] == 1 for row in self.episodes[-100:])
+            stride = min(10, math.ceil(self.args.budget / 100_000))  # Tiny episodes would swell a long run's file.
+            if (step // len(episodes)) % stride < episode.length:
+                self.log(values, step - len(episodes) + 1 + index)  # TensorBoard keeps one point for each step.
+
+    def policy_record(self) -> JsonObject:
+        """The probe is a few observations and their actions, which show whether a network is the one that was saved."""
+        policy, obs = copy.deepcopy(self.state.agent).cpu().requires_grad_(False), self.envs.obs[:8].cpu().clone()
+        policy.eval().reset()
+        longest = int(max((row[2] for row in self.episodes), default=0))
+        record = {"global_step": self.envs.global_step, "longest_episode": longest, "spaces": tuple(self.envs.spaces)}
+        return record | {"agent": policy.state_dict(), "probe": (obs, policy(obs))}
+
+    def save(self) -> None:
+        state = {}
+        for name, value in vars(self.state).items():
+            for weight in value.parameters() if isinstance(value, nn.Module) else []:
+                require_not_diverged(f"a weight of {name}", weight, self.envs.global_step)
+            state[name] = value.state_dict() if hasattr(value, "state_dict") else value
+        self.writer.flush()
+        policy, episodes = self.policy_record(), torch.tensor(self.episodes, dtype=torch.float64)
+        progress = {"episodes": episodes, "unstable_episodes": self.unstable_episodes, "seconds": self.seconds()}
+        write_run_file(self.folder / "checkpoint.pt", {"state": state, "policy": policy} | progress)
+        write_run_file(self.folder / "policy.pt", policy)
+
+    def evaluate(self, env: Env) -> None:
+        record, best = self.policy_record(), self.evaluation["best_return"]
+        scores = evaluate(record, env, self.args, each_step=self.stop_if_asked)
+        name, score = next(iter(scores.items()))
+        curve = "eval/episodic_return" if name == "eval_return" else "eval/partial_return"
+        self.log({curve: score} | {f"eval/{name}": rate for name, rate in scores.items() if name.endswith("_rate")})
+        self.writer.flush()
+        if "unstable_rate" not in scores and (best is None or score > best):
+            best = score
+            write_run_file(self.folder / "best_policy.pt", record)
+        self.last_evaluated = self.envs.global_step
+        self.evaluation = {"global_step": self.last_evaluated, "best_return": best, "scores": scores}
+        write_run_file(self.folder / "evaluation.json", self.evaluation)
+
+    def crossed(self, interval: int, since: int) -> bool:
+        """Whether a multiple of `interval` transitions has been passed since that step. Never, for 0."""
+        return interval > 0 and self.envs.global_step // interval > since // interval
+
+    def tick(self) -> None:
+        """Call this only where the state is whole: it is all that a resumed run will have."""
+        args, step = self.args, self.envs.global_step
+        is_last = step >= args.budget
+        if self.crossed(1000, self.last_tick) or self.last_tick < args.budget <= step:
+            self.log({"charts/SPS": step / self.seconds()})
+            self.bar.set_postfix({"return": self.recent_return()}, refresh=False)
+            self.bar.update(step - self.bar.n)
+        if self.crossed(args.checkpoint_every, self.last_tick) or is_last:
+            self.save()
+        needs_final_score = is_last and self.evaluation["global_step"] != step
+        if self.eval_env and (self.crossed(args.eval_every, self.last_evaluated) or needs_final_score):
+            self.evaluate(self.eval_env)
+        if not is_last:
+            self.stop_if_asked()
+        self.last_tick = step
+        reseed(args.seed, 1 + step)
 
     def catch_signals(self, cleanup: contextlib.ExitStack) -> None:
-        """Of the rarer ones, any that is ignored (SIGHUP under nohup) or handled by the user's code is left alone."""
-        for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK":
-            number = getattr(signal, name, None)
-            if number and (name in ("SIGINT", "SIGTERM") or signal.getsignal(number) == signal.SIG_DFL):
+        for number in signal.Signals:
+            is_free = signal.getsignal(number) == signal.SIG_DFL  # Under nohup, for one, SIGHUP stays ignored.
+            if number.name in ("SIGINT", "SIGTERM") or (number.name in RARER_SIGNALS and is_free):
                 previous = signal.signal(number, self.on_signal)
                 cleanup.callback(signal.signal, number, previous)
 
     def on_signal(self, number: int, _frame: object) -> None:
-        if number == signal.SIGINT and self.stop_signal == number:
+        if number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:  # `timeout` sends one Ctrl-C twice.
             os._exit(128 + number)
-        if number == signal.SIGINT and os.isatty(2):
-            os.write(2, b"\nSaving after this update. Another Ctrl-C quits at once, without saving.\n")
-        self.stop_signal = number
+        self.stop_signal, self.signalled_at = number, min(self.signalled_at, time.monotonic())
 
     def stop_if_asked(self) -> None:
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
 
-    def log(self, values: dict[str, Any]) -> None:
-        """Add a point to each curve. The keys are TensorBoard's tags."""
-        self.logger.log(values, self.envs.global_step)
-
-    def crossed(self, interval: int) -> bool:
-        """Whether a multiple of `interval` transitions has been passed since the last tick. Never, for 0."""
-        return interval > 0 and self.envs.global_step // interval > self.last_tick // interval
-
-    def due(self, interval: int) -> bool:
-        return self.crossed(interval) or self.envs.global_step >= self.args.budget
-
-    def tick(self) -> None:
-        """Call this only where the state is whole: it is all that a resumed run will have."""
-        self.progress.seconds = time.monotonic() - self.began
-        for episode in self.envs.finished:
-            self.logger.log_episode(episode)
-        self.envs.finished.clear()
-        self.logger.csv.flush()
-        self.progress.evaluation_due = self.due(self.args.eval_every)
-        self.remember()
-        if self.due(1000):
-            self.show_progress()
-        if self.due(self.args.checkpoint_every):
-            self.save()
-        self.evaluate_if_due()
-        self.last_tick = self.envs.global_step
-        if self.last_tick < self.args.budget:
-            self.stop_if_asked()
-
-    def remember(self) -> None:
-        """Note what collecting changes, so that the run can come back here and save if an env fails."""
-        statistics = self.state.agent.normalize.state_dict()
-        statistics = {name: value.clone() if isinstance(value, Tensor) else value for name, value in statistics.items()}
-        self.memory = self.envs.snapshot(), statistics, torch.get_rng_state()
-
-    def save_if_whole(self) -> None:
-        snapshot, statistics, rng = self.memory
-        if self.envs.failed:  # In the middle of collecting, so go back to the last tick.
-            vars(self.envs).update(snapshot)
-            self.state.agent.normalize.load_state_dict(statistics)
-            torch.set_rng_state(rng)
-        if self.envs.global_step == snapshot["global_step"]:
-            self.save()
-            self.bar.close()
-            command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
-            say(f"Saved at step {self.envs.global_step}. Resume with:\n{command}")
-
-    def show_progress(self) -> None:
-        step, budget, returns = self.envs.global_step, self.args.budget, self.progress.last_returns
-        rate = step / max(self.progress.seconds, 1e-3)
-        self.log({"charts/SPS": rate})
-        recent = f"return {np.mean(returns):.1f}" if returns else "no episode yet"
-        self.bar.set_postfix_str(recent, refresh=False)
-        self.bar.update(step - self.bar.n)
-        if self.bar.disable and (time.monotonic() - self.last_line > 10 or step >= budget):  # There is no terminal.
-            self.last_line = time.monotonic()
-            left = tqdm.format_interval((budget - step) / rate)
-            say(f"step {step}/{budget}, {recent}, {rate:.0f} steps/s, {left} left")
-
-    def freeze_policy(self) -> tuple[Agent, dict[str, Any]]:
-        """A copy on the CPU, and its record. The probe lets `rebuild_policy` notice a script with another network."""
-        policy = copy.deepcopy(self.state.agent).cpu().requires_grad_(False).eval()
-        wobble = torch.arange(4.0 * self.envs.spaces.obs_dim).sin().view(4, -1)
-        obs = policy.normalize.mean + policy.normalize.var.abs().sqrt() * wobble
-        record = {"global_step": self.envs.global_step, "longest_episode": self.progress.longest_episode}
-        network = {"spaces": tuple(self.envs.spaces), "agent": policy.state_dict(), "probe": (obs, policy(obs))}
-        return policy, pack(record | network)
-
-    def save(self) -> None:
-        if self.envs.global_step == self.last_saved:
-            return
-        for name, value in vars(self.state).items():
-            if isinstance(value, nn.Module):
-                require_not_diverged(self.envs.global_step, dict(value.named_parameters(prefix=name)))
-        self.logger.writer.flush()
-        _, record = self.freeze_policy()
-        write_run_file(self.folder / "policy.pt", record)
-        content = {"state": pack_fields(self.state), "progress": pack_fields(self.progress), "policy": record}
-        write_run_file(self.folder / "checkpoint.pt", content | {"rng": pack(random_state())})
-        self.last_saved = self.envs.global_step
-
-    def evaluate_if_due(self) -> None:
-        step, best = self.envs.global_step, self.progress.evaluation["best_return"]
-        if not self.progress.evaluation_due or self.args.eval_episodes == 0:
-            return
-        policy, record = self.freeze_policy()
-        scores = evaluate(policy, record, self.args, copies=32, each_step=self.stop_if_asked)
-        self.log({tag: scores[name] for name, tag in EVAL_TAGS.items() if name in scores})
-        self.logger.writer.flush()
-        score = scores["eval_return" if "eval_return" in scores else "eval_partial_return"]
-        if score > best:
-            write_run_file(self.folder / "best_policy.pt", record)
-        self.progress.evaluation = {"global_step": step, "best_return": max(score, best), "scores": scores}
-        write_run_file(self.folder / "evaluation.json", self.progress.evaluation)
-        if self.filmer and step < self.args.budget:
-            self.filmer.film_in_background(record)
-
     def finish(self) -> None:
-        step, progress = self.envs.global_step, self.progress
-        summary: dict[str, Any] = {"global_step": step, "seconds": progress.seconds, "eval_return": None}
-        summary["train_return"] = np.mean(progress.last_returns) if progress.last_returns else None
-        if progress.unstable_episodes:
-            summary["unstable_episodes"] = progress.unstable_episodes
-            warn(f"the simulation went unstable in {progress.unstable_episodes} training episodes")
-        scores = self.progress.evaluation["scores"] if self.progress.evaluation["global_step"] == step else {}
+        summary = {"global_step": self.envs.global_step, "seconds": self.seconds(), "eval_return": None}
+        summary["train_return"] = self.recent_return()
+        if self.unstable_episodes:
+            summary["unstable_episodes"] = self.unstable_episodes
+        scores = self.evaluation["scores"] if self.evaluation["global_step"] == self.envs.global_step else {}
         write_run_file(self.folder / "summary.json", summary | scores)
         self.bar.close()
         if scores:
-            say(describe(scores, self.args))
-        if self.filmer and not self.stop_signal:
-            self.filmer.film_now(self.freeze_policy()[0], step)
+            print(describe(scores, self.args))
 
 
-def restore(folder: Path, args: Args, state: TrainState, progress: Progress) -> dict[str, Any]:
-    """Load the checkpoint into `state` and `progress`, and return the run's config, brought up to date."""
-    config, saved = read_run_file(folder / "config.json"), read_run_file(folder / "checkpoint.pt")
-    step = saved["policy"]["global_step"]
-    if args.budget < step:
-        kept = "".join(f"; an earlier result is kept in {path}" for path in sorted(folder.glob("finished-at-*")))
-        raise UserError(f"--total-timesteps {args.total_timesteps} contradicts the run, which is at step {step}{kept}")
-    rebuild_policy(saved["policy"], args, folder)  # Refuses a script with another network than the run's.
-    if unpack(saved["policy"]["spaces"]) != state.envs.spaces:
-        raise UserError(f"the spaces of {args.env_id} have changed since this run: put them back to resume")
-    other_code = made_by_other_code(folder, config)
-    same_file = config["script_path"] == str(SCRIPT) and config["wrappers"] == state.envs.wrappers
-    if other_code and not same_file and not args.allow_other_code:
-        raise UserError(f"other code made {folder}: resume it with its own {config['script']}, or --allow-other-code")
-    try:
-        restore_fields(state, saved["state"])
-    except RuntimeError as error:
-        if "loading state_dict" not in str(error):
-            raise
-        raise UserError(f"the networks in {folder} do not fit this script: use the fork that made it") from error
-    restore_fields(progress, saved["progress"])
-    if (folder / "evaluation.json").exists():  # It may be later than the checkpoint.
-        progress.evaluation = read_run_file(folder / "evaluation.json")
-    set_random_state(unpack(saved["rng"]))
+def new_folder(args: Args) -> Path:
+    name = "__".join(re.sub(r"[^A-Za-z0-9_.-]", "-", part)[:80] for part in (args.env_id, args.exp_name))
+    second = int(time.time())
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("runs", f"{name}__{args.seed}__{second}")).mkdir(parents=True)
+            return folder
+        second += 1
 
-    if (folder / "summary.json").exists():  # The extension may be a mistake, so keep the finished run whole.
-        others = shutil.ignore_patterns("finished-at-*", "events.*", "videos", "wandb", "report", ".*")
-        say(f"the result so far is kept in {folder / f'finished-at-{step}'}")
-        shutil.copytree(folder, folder / f"finished-at-{step}", ignore=others, dirs_exist_ok=True)
-        (folder / "summary.json").unlink()
-    if other_code or not config["copies"]:
-        config["copies"].append(f"{SCRIPT.stem}.from-step-{step}.py")
-        (folder / config["copies"][-1]).write_bytes(SOURCE)
-        say(f"the script has changed, and its new copy is {folder / config['copies'][-1]}")
-    if args.total_timesteps != config["args"]["total_timesteps"] and config["command"]:
-        config["command"] += f" --total-timesteps {args.total_timesteps}"
-    return config
+
+def claim_folder(args: Args, cleanup: contextlib.ExitStack) -> Path:
+    """The run's folder, locked against other writers. It holds either no run, or the one that `args` resumes."""
+    folder = args.resume or args.run_dir or new_folder(args)
+    folder.mkdir(parents=True, exist_ok=True)
+    cleanup.enter_context(filelock.FileLock(folder.resolve() / ".lock", timeout=0))
+    if not args.resume and (folder / "config.json").exists():
+        raise UserError(f"{folder} already holds a run: continue it with --resume, or choose another --run-dir")
+    for name in "summary.json", "episodes.csv", "checkpoint.pt", "policy.pt", "best_policy.pt", SCRIPT.name:
+        if not args.resume and (folder / name).exists():
+            raise UserError(f"the run would overwrite {folder / name}: choose another --run-dir")
+    return folder
 
 
 @contextlib.contextmanager
-def open_run(args: Args, state: TrainState, plan: str) -> Iterator[Run]:
-    """Open the folder and, with --resume, restore `state` from it. However the run ends, save what can be saved."""
-    pack_fields(state)  # Refuses a field that cannot be saved, before there is a folder.
-    if args.init_from and not args.resume:
-        extra("finetune:load_networks", "--init-from", args, state)
-    with contextlib.ExitStack() as cleanup:
-        folder, progress = claim_folder(args, cleanup), Progress()
+def open_run(args: Args) -> Iterator[Run]:
+    """Build the state, open the folder and restore what it holds. However the run ends, save what is sound."""
+    home = Path.cwd()
+    with contextlib.chdir(home), extras.training(args) if extras else NOTHING, contextlib.ExitStack() as cleanup:
+        torch.set_num_threads(args.threads)
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.empty(30_000_000, dtype=torch.uint8)  # Once glibc has freed a large block, it reuses memory: faster.
+        torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which a CPU handles very slowly.
+        cleanup.callback(torch.set_flush_denormal, False)
+        reseed(args.seed)
+        fill_in_flags(args)
+        state = TrainState(args, cleanup.enter_context(contextlib.closing(Envs(args, first_cuts(args)))))
+        eval_env = evaluation_env(args) if args.eval_episodes else None
+        cleanup.enter_context(eval_env.task if eval_env else NOTHING)
+
+        with contextlib.chdir(home):  # An env may have moved the working folder.
+            has_begun = bool(args.resume and any(args.resume.glob("*.pt")))
+            if extras and args.init_from and not has_begun:
+                extras.load_networks(args, state)
+            with extras.claiming(args) if extras else NOTHING:
+                folder = claim_folder(args, cleanup)
+            run = Run(args, state, eval_env, folder)
+            with extras.opening(run, has_begun) if extras else NOTHING:
+                if has_begun:
+                    run.restore()
+        (run.folder / "summary.json").unlink(missing_ok=True)
         flags = asdict(args) | {"run_dir": None, "resume": None, "allow_other_code": False}
-        if args.resume:
-            config = restore(folder, args, state, progress)
-        else:
-            given = {name: flags[name] for name in given_flags(args) if name not in ("run_dir", "resume")}
-            config = {"command": command_line(given), "cwd": os.getcwd(), "copies": [SCRIPT.name]}
-            (folder / SCRIPT.name).write_bytes(SOURCE)
-        step = state.envs.global_step
-        run = Run(args, state, folder, Logger(folder, args, progress, step, cleanup))
+        write_run_file(run.folder / "config.json", run.config | {"script": SCRIPT.name, "args": flags})
+        run.open_logs(cleanup)
         if threading.current_thread() is threading.main_thread():
             run.catch_signals(cleanup)
-        if not args.resume:
-            run.logger.writer.add_text("hyperparameters", "\n".join(f"    {name}: {flags[name]}" for name in flags))
+        if not has_begun:
+            (run.folder / SCRIPT.name).write_bytes(SOURCE)
             run.save()
-        config |= {"script": SCRIPT.name, "script_path": SCRIPT, "wrappers": state.envs.wrappers}
-        versions = {name: version(name) for name in ("torch", "gymnasium", "mujoco", "numpy")}
-        write_run_file(folder / "config.json", config | {"args": flags, "versions": versions})  # Now it is a run.
-        if args.track:
-            run.logger.tracker = cleanup.enter_context(extra("tracking:Tracker", "--track", run))
-        if args.capture_video:
-            run.filmer = cleanup.enter_context(extra("video:Filmer", "--capture-video", run))
 
-        say(f"{ALGORITHM.upper()} on {args.env_id} ({state.envs.device}), {args.budget} steps: {plan}")
-        say(f"folder: {folder}, resumed at step {step}" if args.resume else f"folder: {folder}")
-        say(f"curves: tensorboard --logdir {shlex.quote(str(folder))}")
-        run.bar = tqdm(total=args.budget, initial=step, unit="step", unit_scale=True, disable=None)
-        cleanup.callback(run.bar.close)
-        run.remember()
-        try:
-            # A checkpoint is written before its evaluation, so that one, or the final one, may still be owed.
-            last = progress.evaluation["global_step"]
-            was_cut_short = progress.evaluation_due and last < step
-            progress.evaluation_due = was_cut_short or (step == args.budget and last != step)
-            run.evaluate_if_due()
-            yield run
-        except BaseException:
-            run.save_if_whole()
-            raise
-        run.finish()
-
-
-def disk_is_full(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def on_thread_error(failure: threading.ExceptHookArgs) -> None:
-    if not disk_is_full(failure.exc_value):  # TensorBoard's thread hands that on to the main one, which reports it.
-        threading.__excepthook__(failure)
+        tqdm.write(f"{ALGORITHM.upper()} on {args.env_id} ({run.envs.device}), {args.budget} steps")
+        tqdm.write(f"folder: {run.name}, resumed at step {run.last_tick}" if has_begun else f"folder: {run.name}")
+        tqdm.write(f"curves: tensorboard --logdir {shlex.quote(str(run.name))}")
+        with extras.watching(run) if extras else NOTHING:
+            try:
+                run.tick()  # A checkpoint comes before its evaluation, so one may be owed.
+                yield run
+            except BaseException as error:
+                if not isinstance(error, Diverged):  # What was collected and not yet learned from is lost.
+                    run.save()
+                    command = shlex.join([sys.executable, str(SCRIPT), "--resume", str(run.name)])
+                    run.bar.write(f"Saved at step {run.envs.global_step}. Resume with:\n{command}")
+                raise
+            run.finish()
 
 
 def main() -> None:
-    threading.excepthook = on_thread_error
     try:
-        args = parse_args(sys.argv[1:])
-        with tempfile.TemporaryDirectory(prefix="onefile-rl-") as cache:
-            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # Or torch leaves a folder behind, even unused.
+        with extras.main() if extras else NOTHING, tempfile.TemporaryDirectory() as cache:
+            args = parse_args(sys.argv[1:] if SOURCE else [])  # A notebook's arguments are its kernel's.
+            del sys.argv[1:]  # An env may parse them too.
+            if not args.compile:
+                os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # Or torch leaves a folder behind, even unused.
             if args.evaluate:
                 evaluate_saved(args.evaluate, args)
             else:
                 train(args)
     except UserError as error:
-        sys.unraisablehook = lambda _: None  # A half-built renderer would add a traceback as it is collected.
         sys.exit(f"error: {error}")
-    except OSError as error:
-        if not disk_is_full(error):
-            raise
-        sys.exit(f"error: {error.strerror}. The last checkpoint is good: free some space, then --resume")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
 
+
+sys.path.append("")  # The working folder, for the user's own tasks and wrappers.
+extras = None  # Explanations, and what only some runs need. `Script` is all that the package learns of this file.
+with contextlib.suppress(ModuleNotFoundError):
+    from onefile_rl.extras.seam import Extras, Script
+
+    extras = Extras(Script(
+        ALGORITHM, FORMAT_VERSION, SCRIPT, SOURCE, REFERENCE, OPERATING_FLAGS, UserError, Args, Env, make_env,
+        read_run_file, write_run_file, rebuild_policy, play,
+    ))  # fmt: skip
 
 if __name__ == "__main__":
     main()

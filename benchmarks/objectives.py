@@ -16,7 +16,7 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import ppo_continuous_action as ppo
-from onefile_rl.groups import find_runs
+from onefile_rl.reports.groups import find_runs
 
 PAPER = {"clip": 0.82, "adaptive-kl": 0.74, "fixed-kl": 0.72, "none": -0.39}
 

@@ -141,7 +141,7 @@ def train(contestant: Contestant, algorithm: str, folder: str) -> None:
         step = script.Envs.step
 
         def timed_step(envs: Any, actions: Any) -> Any:
-            clock.at(envs.global_step, getattr(getattr(envs, "group", None), "processes", ()))
+            clock.at(envs.global_step, getattr(getattr(envs, "workers", None), "processes", ()))
             return step(envs, actions)
 
         script.Envs.step = timed_step

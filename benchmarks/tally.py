@@ -18,8 +18,8 @@ from matplotlib.ticker import EngFormatter
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from onefile_rl.groups import find_runs
-from onefile_rl.stats import smooth
+from onefile_rl.reports.groups import find_runs
+from onefile_rl.reports.stats import smooth
 
 POINTS = 41  # Of a curve: the mean training return, at even intervals from the first step to the last.
 

@@ -13,7 +13,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read as onnxruntime is imported.
+import onnxruntime  # noqa: E402
 
 
 def play(session: onnxruntime.InferenceSession, env: gym.Env[Any, Any], seed: int, history: int) -> float:
@@ -39,7 +41,7 @@ def main(folder: Path) -> None:
     env = gym.wrappers.FlattenObservation(env)
     episodes = range(flags["eval_episodes"] or 10)
     seeds = [np.random.SeedSequence([flags["seed"], 0, episode]).generate_state(1)[0] for episode in episodes]
-    returns = [play(session, env, int(seed), flags["obs_history"]) for seed in seeds]
+    returns = [play(session, env, int(seed) % flags.get("env_seeds", 2**32), flags["obs_history"]) for seed in seeds]
     print(f"return {np.mean(returns):.2f} +/- {np.std(returns):.2f} over {len(returns)} episodes")
 
 

@@ -1,4 +1,1 @@
-"""The `onefile-rl` command, and what the training scripts import when a flag needs it.
-
-A function that a script calls gets that script's module as its first argument, and so works with any fork.
-"""
+"""The `onefile-rl` command, and the extras of the training scripts. Each folder says what it may import."""

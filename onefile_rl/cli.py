@@ -1,5 +1,6 @@
 """The `onefile-rl` command. Each subcommand imports its module when it is chosen, since they need different extras."""
 
+import io
 import json
 import sys
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ import tyro
 from tyro.conf import Positional, UseAppendAction, arg
 from tyro.constructors import PrimitiveConstructorSpec
 
-from onefile_rl.backends import Place
 from onefile_rl.errors import UserError, require_extra
+from onefile_rl.studies.backends import Place
 
 
 def parse_count(words: list[str]) -> int:
@@ -41,7 +42,6 @@ JsonObject = Annotated[Any, one_word("JSON", parse_json, dict)]
 class Study:
     """The flags that sweep and tune share."""
 
-    script: Location  # A training script: a path, or the name of an installed one.
     out: Location  # The study's folder; the same command again continues it.
     env_ids: tuple[str, ...] = ("HalfCheetah-v5",)  # The tasks.
     seeds: tuple[str, ...] = ("1",)  # The seeds.
@@ -57,15 +57,18 @@ class Study:
 class Sweep(Study):
     """Run a grid of tasks, seeds and flags. Whatever follows -- goes to every run."""
 
+    # Training scripts: paths, or the names of installed ones. Each runs the whole grid.
+    script: Annotated[UseAppendAction[list[list[Location]]], arg(metavar="PATH ...")] = field(default_factory=list)
     # As in --vary learning-rate 1e-4 3e-4, or --vary norm-obs true false.
     vary: Annotated[UseAppendAction[list[list[str]]], arg(metavar="FLAG VALUE ...")] = field(default_factory=list)
     dry_run: bool = False  # Print the commands, and run nothing.
 
     def run(self, shared: list[str]) -> int:
-        from onefile_rl.grid import plan
-        from onefile_rl.sweep import sweep
+        from onefile_rl.studies.grid import plan
+        from onefile_rl.studies.sweep import sweep
 
-        jobs = plan(self.script, self.out, list(self.env_ids), list(self.seeds), self.vary, shared)
+        scripts = [path for paths in self.script for path in paths]
+        jobs = plan(scripts, self.out, list(self.env_ids), list(self.seeds), self.vary, shared)
         return sweep(jobs, self.place(), self.dry_run)
 
 
@@ -73,6 +76,7 @@ class Sweep(Study):
 class Tune(Study):
     """Search flags for the best final return. Whatever follows -- goes to every run."""
 
+    script: Location  # A training script: a path, or the name of an installed one.
     # As in --search learning-rate log 1e-4 1e-2; the kinds are log, linear, int and choice.
     search: Annotated[UseAppendAction[list[list[str]]], arg(metavar="FLAG KIND VALUE ...")] = field(
         default_factory=list
@@ -82,8 +86,8 @@ class Tune(Study):
 
     def run(self, shared: list[str]) -> int:
         require_extra("tune", "optuna", "scipy")
-        from onefile_rl.search_space import USAGE, parse_axis
-        from onefile_rl.tune import Search, tune
+        from onefile_rl.studies.search_space import USAGE, parse_axis
+        from onefile_rl.studies.tune import Search, tune
 
         if not self.search:
             raise UserError(f"name a flag to search, {USAGE}")
@@ -100,14 +104,15 @@ class Report:
 
     folders: Positional[list[Location]]  # Folders that hold runs, at any depth.
     out: Location | None = None  # Where the report goes; left out, report/ in the first folder.
+    task_flags: tuple[str, ...] = ()  # Flags whose values name tasks and not settings, such as env-kwargs.
 
     def run(self) -> int:
         require_extra("plot", "matplotlib", "scipy")
-        from onefile_rl.report import report
+        from onefile_rl.reports.report import report
 
         if not self.folders:
             raise UserError("name a folder of runs, as in: onefile-rl report runs")
-        report(self.folders, self.out or self.folders[0] / "report")
+        report(self.folders, self.out or self.folders[0] / "report", self.task_flags)
         return 0
 
 
@@ -125,7 +130,7 @@ class Export:
         as_onnx = self.format == "onnx" if self.format else not (self.out and self.out.suffix == ".pt2")
         if as_onnx:
             require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-        from onefile_rl.export import export
+        from onefile_rl.commands.export import export
 
         export(self.folder, as_onnx, self.out, self.best, self.script)
         return 0
@@ -143,7 +148,7 @@ class Play:
     script: Location | None = None  # The fork that made the run, if it is not in the working folder.
 
     def run(self) -> int:
-        from onefile_rl.play import play
+        from onefile_rl.commands.play import play
 
         play(self.folder, self.best, self.script, self.video, self.size, self.seconds)
         return 0
@@ -159,7 +164,7 @@ class Check:
     script: Location = Path("ppo_continuous_action")  # The script that is to train on it, if that is a fork.
 
     def run(self) -> int:
-        from onefile_rl.check import check
+        from onefile_rl.commands.check import check
 
         return check(self.env_id, self.env_kwargs, self.wrappers, self.script)
 
@@ -179,8 +184,11 @@ def run(argv: list[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's names may be more than the locale can show.
     try:
-        sys.exit(run(sys.argv[1:]))
+        argv, sys.argv = sys.argv[1:], sys.argv[:1]  # An env may parse them too.
+        sys.exit(run(argv))
     except (UserError, PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -11,7 +11,7 @@ settings.load_profile("quick")
 
 # Nothing that a test starts may call out, or listen beyond loopback.
 os.environ.update(
-    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE_STATS_ENABLED="0",
+    ORT_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex(),
 )  # fmt: skip
 

@@ -64,6 +64,14 @@ class LateHint(Echo):
         return self.show(), reward, self.t == 40, False, {}
 
 
+class Gusty(Echo):
+    """Draws from NumPy's global generator on every 50th step."""
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + (np.random.random() if self.steps % 50 == 0 else 0), *rest
+
+
 class OnePort(Echo):
     is_open = False
 
@@ -139,7 +147,7 @@ class Remote(Echo):
         return super().step(action)
 
 
-for kind in Echo, OnePort, OneWorld, BareReset, NoSeed, OldStep, Exploding, Remote:
+for kind in Echo, Gusty, OnePort, OneWorld, BareReset, NoSeed, OldStep, Exploding, Remote:
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=10)
 for kind in Finale, LateHint:
     gym.register(f"{kind.__name__}-v0", kind)

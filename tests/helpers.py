@@ -40,6 +40,13 @@ def python(*arguments, **environ):
     return subprocess.run(command, env=ENVIRON | environ, capture_output=True, text=True, timeout=300)
 
 
+def fresh(script, **flags):
+    """A state that no run holds, and its flags."""
+    args = script.Args(**small(script, **flags))
+    script.fill_in_flags(args)
+    return script.TrainState(args, script.Envs(args, script.first_cuts(args))), args
+
+
 def episodes(folder):
     with open(folder / "episodes.csv") as file:
         return [(int(row["global_step"]), float(row["return"]), int(row["length"])) for row in csv.DictReader(file)]
@@ -63,7 +70,9 @@ def same(a, b):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(same, a, b))
-    return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
+    if isinstance(a, torch.Tensor):
+        return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return a == b
 
 
 def contents(folder):

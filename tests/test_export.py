@@ -1,15 +1,19 @@
 import json
+import math
 import os
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import onnx
 import pytest
 import torch
-from helpers import ROOT, python, small, summary, train, words
+from helpers import ENVIRON, ROOT, python, small, summary, train, words
 
 import ppo_continuous_action as ppo
-from onefile_rl import cli, export
+from onefile_rl import cli
+from onefile_rl.commands import export
+from onefile_rl.commands.describe import control_period
 from onefile_rl.errors import UserError
 
 
@@ -82,3 +86,31 @@ def test_the_example_plays_the_drone_from_a_clone(capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     result = python("examples/run_onnx.py", folder, PYTHONPATH="")
     assert float(result.stdout.split()[1]) == pytest.approx(summary(folder)["eval_return"], abs=0.02), result.stderr
+
+
+def test_onnxruntime_stores_nothing_and_the_description_is_strict_json(monkeypatch):
+    task = {"low": -math.inf, "high": math.inf}
+    folder, home = train(ppo, env_kwargs=task), Path("home").resolve()
+    home.mkdir()
+    for name in "ORT_DISABLE_TELEMETRY", "CI":
+        monkeypatch.delitem(ENVIRON, name, raising=False)
+    # The import is stopped if it would come too early, so that even a failure of this test sends nothing.
+    guard = """import os, runpy, sys
+def check(event, details):
+    if event == "import" and details[0] == "onnxruntime" and os.environ.get("ORT_DISABLE_TELEMETRY") != "1":
+        os._exit(3)
+sys.addaudithook(check)
+"""
+    for launch, arguments in [
+        ("runpy.run_module('onefile_rl', run_name='__main__')", ["export", folder]),
+        (f"runpy.run_path({str(ROOT / 'examples/run_onnx.py')!r}, run_name='__main__')", [folder]),
+    ]:
+        assert python("-c", guard + launch, *arguments, HOME=str(home)).returncode == 0
+    assert not [path for path in home.rglob("*") if path.is_file()]
+    text = onnx.load(folder / "policy.onnx").metadata_props[0].value
+    assert json.loads(text, parse_constant=pytest.fail)["action_high"] == [None]
+
+
+def test_the_control_period_counts_repeated_actions():
+    swimmer = gym.make("Swimmer-v5")
+    assert (control_period(swimmer), control_period(gym.wrappers.RepeatAction(swimmer, 4))) == (0.04, 0.16)

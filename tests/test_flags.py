@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from helpers import python, saved_state, small, summary, train, words
 
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
+from onefile_rl.extras.memory import memory_limit
 
 CLEANRL = """--exp-name x --seed 3 --no-torch-deterministic --no-cuda --no-track --wandb-project-name p --wandb-entity e
     --no-capture-video --env-id Hopper-v4 --total-timesteps 1000 --num-envs 1 --gamma 0.9 --save-model """
@@ -22,7 +24,7 @@ CLEANRL_OWN = {
 
 
 def refusal(script, monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", ["script", *arguments])
+    monkeypatch.setattr(sys, "argv", ["script", *map(str, arguments)])
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)  # So that it is put back.
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", ".")  # Or main sets it for every later test.
     with pytest.raises(SystemExit) as stop:
@@ -45,7 +47,7 @@ def test_counts_as_people_type_them(script, typed):
 
 def test_the_reference_presets():
     expected = {
-        ppo: {"num_envs": 1, "num_steps": 2048, "num_minibatches": 32, "update_epochs": 10, "learning_rate": 3e-4,
+        ppo: {"num_envs": 1, "steps_per_env": 2048, "num_minibatches": 32, "update_epochs": 10, "learning_rate": 3e-4,
               "anneal_lr": True, "gamma": 0.99, "gae_lambda": 0.95, "clip_coef": 0.2, "clip_vloss": True,
               "norm_adv": True, "ent_coef": 0, "vf_coef": 0.5, "max_grad_norm": 0.5, "target_kl": None,
               "hidden_sizes": (64, 64), "log_std_init": 0, "norm_obs": True, "norm_reward": True,
@@ -78,7 +80,7 @@ def test_every_number_has_a_range(script):
     assert len(numbers) > 20
     for name in numbers:
         for bad in math.nan, math.inf, -1e40:
-            with pytest.raises(script.UserError, match=script.flag(name)):
+            with pytest.raises(script.UserError, match=name.replace("_", "-")):
                 script.Args(**{name: (bad,) if name == "hidden_sizes" else bad})
 
 
@@ -125,16 +127,14 @@ def test_mistakes_get_a_message_and_no_folder(script, monkeypatch, tmp_path, arg
 
 @pytest.mark.parametrize("text", ["{xml_file: 1}", "[" * 100_000], ids=["unquoted", "deep"])
 def test_env_kwargs_must_be_a_json_object(monkeypatch, capsys, text):
-    refusal(ppo, monkeypatch, "--env-kwargs", text)
-    assert "JSON" in capsys.readouterr().err
+    assert re.search("JSON|double quotes", refusal(ppo, monkeypatch, "--env-kwargs", text) + capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(("option", "what"), [("nan_reward_at", "a reward"), ("nan_obs_at", "an observation")])
 def test_non_finite_numbers_stop_the_run_with_a_good_checkpoint(script, option, what):
     with pytest.raises(script.UserError, match=f"{what} went non-finite at step 80"):
         train(script, env_kwargs={option: 40}, checkpoint_every=64, run_dir="run")
-    last_whole_step = 64 if script is ppo else 78
-    assert saved_state(Path("run"))["envs"]["global_step"] == last_whole_step and not Path("run/summary.json").exists()
+    assert saved_state(Path("run"))["envs"]["global_step"] == 78 and not Path("run/summary.json").exists()
 
 
 def test_a_huge_learning_rate_ends_in_a_message(script):
@@ -168,7 +168,7 @@ def test_a_folder_that_holds_a_run_is_refused(script):
     "flags", [{"gamma": None}, {"gamma": "0.9"}, {"hidden_sizes": 64}, {"anneal_lr": "no"}], ids=str
 )
 def test_a_value_of_the_wrong_type_is_refused_by_name(script, flags):
-    with pytest.raises(script.UserError, match=script.flag(*flags)):
+    with pytest.raises(script.UserError, match=next(iter(flags)).replace("_", "-")):
         script.Args(**flags)
 
 
@@ -187,20 +187,25 @@ def test_a_containers_memory_limit_counts(tmp_path, cgroup, file):
     for name, text in (files | {f"sys/fs/cgroup/{file}": "400000000\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    ppo.require_memory(10**8, "it", "less", tmp_path)
-    with pytest.raises(ppo.UserError, match="of 0.4"):
-        ppo.require_memory(10**8 + 1, "it", "less", tmp_path)
+    assert memory_limit(tmp_path) == 4e8
 
 
 def test_the_rollout_keeps_its_size_whichever_flag_is_given():
     def shape(args):
+        ppo.fill_in_flags(args)
         return args.num_envs, args.num_steps
 
     assert shape(ppo.parse_args(["--num-steps", "2048"])) == (1, 2048)
-    assert shape(ppo.Args(num_steps=128)) == shape(dataclasses.replace(ppo.Args(), num_steps=128)) == (16, 128)
+    assert shape(ppo.Args(num_steps=128)) == (16, 128)
     assert shape(dataclasses.replace(ppo.Args(), num_envs=1)) == (1, 2048)
     assert shape(dataclasses.replace(ppo.Args(num_steps=8), num_envs=1, num_minibatches=1)) == (1, 8)
     assert shape(ppo.Args(preset="reference", num_steps=128)) == (1, 128)
+
+
+def test_replace_changes_one_flag_and_no_other(script):
+    for preset in "fast", "reference":
+        args = script.Args(preset=preset)
+        assert dataclasses.asdict(dataclasses.replace(args, gamma=0.9)) == dataclasses.asdict(args) | {"gamma": 0.9}
 
 
 def test_the_cpu_is_the_default(script):

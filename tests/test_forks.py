@@ -11,7 +11,8 @@ from helpers import ROOT, contents, curves, episodes, python, same, saved_state,
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
 from onefile_rl import cli
-from onefile_rl.scripts import import_script
+from onefile_rl.errors import UserError
+from onefile_rl.runs.scripts import import_file
 
 SOURCE = Path(ppo.__file__).read_text()
 
@@ -20,7 +21,7 @@ def patched(name):
     base = (sac if name == "crossq" else ppo).__file__
     subprocess.run(["patch", "--fuzz=0", "-o", f"{name}.py", base, ROOT / f"examples/forks/{name}.patch"], check=True)
     assert Path(f"{name}.py").read_text().split("# ======== 6.")[1] == SOURCE.split("# ======== 6.")[1]
-    return import_script(Path(f"{name}.py"))
+    return import_file(Path(f"{name}.py"))
 
 
 def edited(*changes, name="fork.py"):
@@ -29,7 +30,7 @@ def edited(*changes, name="fork.py"):
         assert source.count(old) == 1
         source = source.replace(old, new)
     Path(name).write_text(source)
-    return import_script(Path(name))
+    return import_file(Path(name))
 
 
 @pytest.mark.parametrize(
@@ -116,12 +117,53 @@ def test_a_bug_in_a_forks_wrapper_keeps_its_traceback():
 
 def test_a_forks_own_nan_and_state_do_no_harm():
     fork = edited(
-        ("    rewarded: bool = False", "    mine: list[Any] = field(default_factory=list)\n    rewarded: bool = False"),
-        ("                run.tick()", "                run.log({'charts/mine': math.nan})\n"
-         "                state.mine.append(np.float32(envs.global_step))\n                run.tick()"),
+        ("        self.rewarded = False", "        self.mine = []\n        self.rewarded = False"),
+        ("            run.tick()  # Saves", "            run.log({'charts/mine': math.nan})\n"
+         "            state.mine.append(envs.global_step)\n            run.tick()  # Saves"),
     )  # fmt: skip
     folder = fork.train(fork.Args(resume=train(fork), total_timesteps=192))
-    assert fork.unpack(saved_state(folder)["mine"]) == [32, 64, 96, 128, 160, 192]
+    assert saved_state(folder)["mine"] == [32, 64, 96, 128, 160, 192]
+
+
+def test_a_fork_with_a_scaler_of_its_own_is_fine_tuned_with_other_envs():
+    fork = edited(
+        ("        self.to_task_units =", "        self.costs = RewardScaler(args)\n        self.to_task_units =")
+    )
+    assert summary(train(fork, init_from=train(fork), num_envs=4))["global_step"] == 128
+
+
+def test_a_fork_of_sac_may_rename_its_curves():
+    Path("fork.py").write_text(Path(sac.__file__).read_text().replace('"qf_loss"', '"td_loss"'))
+    assert "losses/td_loss" in curves(train(import_file(Path("fork.py"))))
+
+
+MEMORY = """
+        self.age = 0 if starts is None else torch.where(starts[:, None], 0, self.age)
+
+    def mean(self, obs):
+        self.age = self.age + 1
+        return self.actor(obs) * 0 + self.age / 10
+
+    age = 0
+"""
+
+
+def test_a_policy_with_a_memory_is_told_when_each_episode_begins(created):
+    docstring = re.search(r'"""An episode begins.*"""\n', SOURCE)[0]
+    fork = edited((docstring, docstring + MEMORY), ("    def mean(self, obs: Tensor)", "    def unused(self, obs)"))
+    flags = {"env_kwargs": {"keep": True}, "log_std_init": -20, "total_timesteps": 32, "eval_episodes": 3}
+    fork.update = lambda *_: {}
+    folder = train(fork, **flags)
+    cut_short, evaluated = ([round(10 * action.item()) for action in env.actions] for env in created[-2:])
+    assert cut_short[:7] == [1, 1, 2, 3, 1, 2, 3] and evaluated == [1, 2, 3] * 3
+    policy = fork.load_policy(folder)
+    assert [round(10 * policy(torch.zeros(1, 1)).item()) for _ in range(2)] == [1, 2]
+
+
+def test_a_fork_of_an_earlier_release_is_pointed_to_the_changelog():
+    Path("fork.py").write_text("def load_policy(folder): ...")
+    with pytest.raises(UserError, match="CHANGELOG"):
+        cli.run(["check", "Pendulum-v1", "--script", "fork.py"])
 
 
 def test_workers_step_a_forks_own_envs():

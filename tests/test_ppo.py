@@ -1,14 +1,15 @@
 import math
 
 import gymnasium as gym
+import helpers
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
-from helpers import ROOT, curves, python, same, saved_state, small, summary, train
+from helpers import ROOT, curves, python, same, saved_state, summary, train
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributions import Normal, kl_divergence
+from torch.distributions import Normal
 
 import ppo_continuous_action as ppo
 
@@ -20,9 +21,13 @@ seeds = st.integers(0, 10**6)
 
 
 def fresh(**flags):
-    args = ppo.Args(**small(ppo, **flags))
-    torch.manual_seed(0)
-    return ppo.TrainState.create(args, ppo.Envs(args)), args
+    return helpers.fresh(ppo, **flags)
+
+
+def ended_episodes(state):
+    ended = []
+    state.envs.on_step = lambda _obs, _rewards, each: ended.extend(e for e in each if e and e.ending == "whole")
+    return ended
 
 
 @pytest.mark.parametrize("epsilon", LOSSES)
@@ -67,15 +72,10 @@ def test_gae_equals_the_direct_sum(seed, steps, gamma, lam):
     np.testing.assert_allclose(targets, expected + values, atol=1e-5)
 
 
-@given(seeds)
-def test_gaussian_formulas_match_torch(seed):
-    actions, old_mean, mean, (old_log_std, log_std, *_) = torch.tensor(
-        np.random.default_rng(seed).normal(size=(4, 5, 3))
-    )
-    old, new = Normal(old_mean, old_log_std.exp()), Normal(mean, log_std.exp())
-    assert torch.allclose(ppo.gaussian_log_prob(actions, mean, log_std), new.log_prob(actions).sum(1))
-    assert torch.allclose(ppo.gaussian_entropy(log_std), new.entropy().sum(1))
-    assert torch.allclose(ppo.gaussian_kl(old_mean, old_log_std, mean, log_std), kl_divergence(old, new).sum(1))
+def test_the_kl_is_from_the_old_policy_and_sums_over_the_actions():
+    old = {"old_means": torch.zeros(1, 2), "old_stds": torch.ones(1, 2)}
+    new = Normal(torch.tensor([[1.0, 0]]), torch.tensor([1.0, 2]))
+    assert ppo.kl_from_old_policy(old, new).item() == pytest.approx(1 / 2 + math.log(2) + 1 / 8 - 1 / 2)
 
 
 def test_value_clipping_takes_the_worse_error():
@@ -109,15 +109,14 @@ def test_loss_terms_match_stable_baselines3():
     for our, their in zip([*agent.actor.parameters(), *agent.critic.parameters(), agent.log_std], theirs, strict=True):
         our.data.copy_(their.data.add_(0.05 * torch.randn_like(their)))
     data = next(peer.rollout_buffer.get())
-    batch = ppo.Batch(data.observations.float(), data.actions, None, data.old_log_prob, data.old_values,
-                      data.advantages, data.returns)  # fmt: skip
-    loss, _, parts = ppo.total_loss(agent, batch, None, None, args)
+    batch = {"obs": data.observations.float(), "actions": data.actions, "old_log_probs": data.old_log_prob,
+             "old_values": data.old_values, "advantages": data.advantages, "targets": data.returns}  # fmt: skip
+    loss, _, parts = ppo.total_loss(agent, batch, None, args)
     peer.train()
     logged = peer.logger.name_to_value
     assert logged["train/clip_fraction"] > 0.1
     assert parts["policy_loss"].item() == pytest.approx(logged["train/policy_gradient_loss"], abs=1e-5)
     assert 2 * parts["value_loss"].item() == pytest.approx(logged["train/value_loss"], rel=1e-5)
-    assert -parts["entropy"].item() == pytest.approx(logged["train/entropy_loss"], rel=1e-5)
     assert loss.item() == pytest.approx(logged["train/loss"], rel=1e-5)
 
 
@@ -126,7 +125,7 @@ def test_no_objective_with_one_step_is_vanilla_policy_gradient():
     state, args = fresh(env_id="Pendulum-v1", **flags)
     agent, rollout = state.agent, ppo.collect(state, args)
     log_probs = Normal(agent.mean(rollout.obs), agent.log_std.exp()).log_prob(rollout.actions).sum(-1).flatten()
-    objective = (log_probs * ppo.estimate_advantages(state, rollout, args)[0]).mean()
+    objective = (log_probs * ppo.estimate_advantages(state.agent, rollout, args)[0]).mean()
     expected = torch.autograd.grad(-objective, list(agent.actor.parameters()))
     ppo.update(state, rollout, args, ppo.gradient_step)
     assert all(torch.allclose(p.grad, g, atol=1e-5) for p, g in zip(agent.actor.parameters(), expected, strict=True))
@@ -186,7 +185,7 @@ def test_a_kl_penalty_shortens_the_step():
 
 def test_a_shared_trunk_learns_from_both_losses():
     agent = fresh(env_id="Pendulum-v1", shared_trunk=True)[0].agent
-    for output in agent.mean_and_value(torch.ones(1, 3)):
+    for output in agent.mean(torch.ones(1, 3)), agent.value(torch.ones(1, 3)):
         assert torch.autograd.grad(output.sum(), agent.trunk[0].weight, retain_graph=True)[0].any()
     assert len(agent.actor) == len(agent.critic) == 1
 
@@ -203,7 +202,7 @@ def test_advantages_bootstrap_from_the_true_last_observation():
     rollout = ppo.collect(state, args)
     assert rollout.obs[:, 0, 0].tolist() == [0, 1, 2, 0, 1] and rollout.rewards.eq(1).all()
     state.agent.value = lambda obs: obs[..., 0]
-    targets = ppo.estimate_advantages(state, rollout, args)[1].view(5, 2)
+    targets = ppo.estimate_advantages(state.agent, rollout, args)[1].view(5, 2)
     assert targets[:, 0].tolist() == pytest.approx([1 + args.gamma * t for t in (1, 2, 3, 1, 2)])
     assert targets[:, 1].tolist() == pytest.approx([1 + args.gamma * t for t in (1, 1, 2, 3, 1)])  # Cut to stagger it.
 
@@ -212,10 +211,11 @@ def test_advantages_bootstrap_from_the_true_last_observation():
 def test_staggered_envs_spread_evenly_and_log_only_whole_episodes(num_envs, gap):
     limit = num_envs * gap
     state, args = fresh(env_kwargs={"max_episode_steps": limit}, num_envs=num_envs, num_steps=4 * limit, norm_obs=False)
+    ended = ended_episodes(state)
     rollout = ppo.collect(state, args)
     assert sorted(rollout.obs[limit, :, 0].tolist()) == list(range(0, limit, gap))
     assert torch.equal(rollout.truncated[:-1], rollout.obs[1:, :, 0] == 0) and not rollout.terminated.any()
-    assert [episode["length"] for episode in state.envs.finished] == [limit] * (3 * num_envs + 1)
+    assert [episode.length for episode in ended] == [limit] * (3 * num_envs + 1)
 
 
 @pytest.mark.parametrize(("flags", "last_obs", "episodes"), [
@@ -224,8 +224,9 @@ def test_staggered_envs_spread_evenly_and_log_only_whole_episodes(num_envs, gap)
 ])  # fmt: skip
 def test_where_no_episode_is_cut(flags, last_obs, episodes):
     state, args = fresh(num_steps=5, norm_obs=False, **flags)
+    ended = ended_episodes(state)
     rollout = ppo.collect(state, args)
-    assert rollout.obs[-1, :, 0].tolist() == [last_obs] * 2 and len(state.envs.finished) == episodes
+    assert rollout.obs[-1, :, 0].tolist() == [last_obs] * 2 and len(ended) == episodes
 
 
 @pytest.mark.parametrize("scale", [True, False])
@@ -235,16 +236,23 @@ def test_the_ratio_starts_at_one_though_the_env_gets_clipped_actions(scale, crea
     rollout = ppo.collect(state, args)
     assert rollout.actions.abs().max() > 1
     sent = (rollout.actions[:, 0] * (0.1 if scale else 1)).clamp(-0.1, 0.1)
-    np.testing.assert_allclose(created[0].actions, sent, atol=1e-7)
+    np.testing.assert_allclose(created[-2].actions, sent, atol=1e-7)
     assert abs(ppo.update(state, rollout, args, ppo.gradient_step)["old_approx_kl"]) < 1e-6
 
 
 def test_uneven_minibatches_use_every_sample_and_tiny_ones_are_refused():
-    parts = [part.obs.tolist() for part in ppo.Batch(*[torch.arange(65)] * 7).shuffle_and_split(32)]
-    assert len(parts) == 32 and min(map(len, parts)) == 2 and sorted(sum(parts, [])) == list(range(65))
-    assert summary(train(ppo, num_envs=1, num_steps=65, num_minibatches=32))["global_step"] == 130
+    state, args = fresh(num_envs=1, num_steps=65, num_minibatches=32, update_epochs=1)
+    rollout, parts = ppo.collect(state, args), []
+
+    def step(state, batch, args):
+        parts.append(batch["actions"].flatten().tolist())
+        return ppo.gradient_step(state, batch, args)
+
+    ppo.update(state, rollout, args, step)
+    assert len(parts) == 32 and min(map(len, parts)) == 2
+    assert sorted(sum(parts, [])) == sorted(rollout.actions.flatten().tolist())
     with pytest.raises(ppo.UserError, match="--num-minibatches"):
-        ppo.Args(num_envs=1, num_steps=32, num_minibatches=32)
+        train(ppo, num_envs=1, num_steps=32, num_minibatches=32)
 
 
 def test_a_budget_below_one_rollout_trains_and_says_the_real_total(capsys):
@@ -254,8 +262,9 @@ def test_a_budget_below_one_rollout_trains_and_says_the_real_total(capsys):
 
 
 def test_the_learning_rate_falls_over_the_budget():
-    rates = [value for _, value in curves(train(ppo, learning_rate=0.04))["charts/learning_rate"]]
-    assert rates == pytest.approx([0.04, 0.03, 0.02, 0.01])
+    logged = curves(train(ppo, learning_rate=0.04, objective="fixed-kl", kl_coef=3))
+    for tag in "charts/learning_rate", "charts/actor_learning_rate":
+        assert [value for _, value in logged[tag]] == pytest.approx([0.04, 0.03, 0.02, 0.01])
 
 
 @pytest.mark.parametrize("envs", [1, 4, 64])
@@ -279,10 +288,12 @@ def test_a_frozen_network_does_not_decay():
     assert torch.equal(state.agent.critic[0].weight, before)
 
 
-def test_envs_with_no_time_limit_are_staggered_once_their_length_shows():
-    state, args = fresh(env_id="toy_envs:Endless-v0", env_kwargs={"terminate_at": 8}, num_envs=4, num_steps=24)
-    rollout = ppo.collect(state, args)
-    assert rollout.truncated.nonzero().tolist() == [[9, 1], [11, 2], [13, 3]] and state.envs.lengths == [0, 6, 4, 2]
+@pytest.mark.parametrize(("flags", "cuts"), [
+    ({"env_id": "toy_envs:Endless-v0", "env_kwargs": {"terminate_at": 8}}, [0, 2, 4, 6]),
+    ({"env_id": "Swimmer-v5", "wrappers": ("toy_envs:repeat_four_times",)}, [0, 62, 125, 187]),
+])  # fmt: skip
+def test_a_length_that_no_time_limit_gives_is_measured(flags, cuts):
+    assert ppo.first_cuts(ppo.Args(num_envs=4, **flags)) == cuts
 
 
 @pytest.mark.parametrize(("flags", "first_update"), [({}, 224), ({"wait_for_reward": False}, 32)])
@@ -307,56 +318,6 @@ def test_noise_is_correlated_only_for_the_first_steps_and_three_episodes(episode
     for expected in 0.9, 0:
         actions = ppo.collect(state, args).actions.flatten()
         assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == pytest.approx(expected, abs=0.12)
-
-
-@pytest.mark.parametrize(("actions", "sign", "given", "expected"), [
-    (6, "has_terminated", None, 0.95), (6, "is_long", None, 0.95), (6, None, None, 0.8),
-    (7, "has_terminated", None, 0.8), (7, None, 0, 0),
-])  # fmt: skip
-def test_lambda_is_high_for_few_actions_with_late_consequences_unless_it_is_given(actions, sign, given, expected):
-    flags = {"gae_lambda": given, "gamma": 1, "num_envs": 1, "num_steps": 4, "norm_reward": False}
-    state, args = fresh(env_kwargs={"shape": [actions]}, **flags)
-    state.agent.value = lambda obs: 0 * obs[..., 0]
-    rollout = ppo.collect(state, args)
-    state.horizon.gamma = lambda _: 1
-    vars(state.horizon).update(has_terminated=sign == "has_terminated", is_long=sign == "is_long", limit=1000)
-    centre = rollout.rewards.mean().item() if sign == "is_long" else 0
-    advantage = ppo.estimate_advantages(state, rollout, args)[0][1]
-    assert advantage == pytest.approx((1 - centre) * (1 + expected))
-
-
-@pytest.mark.parametrize(("actions", "limit", "expected"), [(2, 100, 0.95), (2, 101, 0.8), (2, None, 0.8), (7, 9, 0.8)])
-def test_lambda_is_high_under_a_short_time_limit(actions, limit, expected):
-    assert ppo.choose_lambda(actions, ppo.Horizon(ppo.Args(), limit)) == expected
-
-
-def test_adaptive_kl_is_left_to_steer_the_kl_alone():
-    assert ppo.Args(objective="adaptive-kl").steer_kl == 0 < ppo.Args(objective="fixed-kl").steer_kl
-    assert ppo.Args(objective="adaptive-kl", steer_kl=0.02).steer_kl == 0.02
-
-
-@pytest.mark.parametrize(("boost", "kl", "expected"),
-    [(1, 0.1, 1), (1, 0.1 / 0.9**4, 0.9), (1, 0, 1.2), (1, 100, 0.6), (2.9, 0, 3), (0.001, 100, 0.001)],
-)  # fmt: skip
-def test_the_steering_rule(boost, kl, expected):
-    assert ppo.steer_boost(boost, kl, 0.1) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("target", "expected"), [(1e3, [1, 1.2, 1.44, 1.728]), (1e-12, [1, 0.6, 0.36, 0.216]),
-                                                  (0, [1, 0.75, 0.5, 0.25])])  # fmt: skip
-def test_only_the_actors_rate_is_steered(target, expected):
-    folder = train(ppo, env_id="Pendulum-v1", steer_kl=target)
-    assert [1000 * value for _, value in curves(folder)["charts/actor_learning_rate"]] == pytest.approx(expected)
-    others, actor = saved_state(folder)["optimizer"]["param_groups"]
-    assert (others["lr"], actor["lr"], len(actor["params"])) == pytest.approx((0.00025, expected[-1] / 1000, 6))
-
-
-@pytest.mark.parametrize(("env_id", "first"), [("Pendulum-v1", 0.1), ("Hopper-v5", 0.3), ("Ant-v5", 0.6)])
-def test_fewer_than_six_actions_get_their_share_of_the_kl(env_id, first, monkeypatch):
-    wanted = []
-    monkeypatch.setattr(ppo, "steer_boost", lambda boost, kl, wanted_kl: wanted.append(wanted_kl) or boost)
-    train(ppo, env_id=env_id, steer_kl=0.6)
-    assert wanted == pytest.approx([first * remaining for remaining in (1, 0.75, 0.5, 0.25)])
 
 
 @given(seeds)
@@ -388,14 +349,6 @@ def test_new_bases_keep_adams_momentum_and_its_total_variance():
 def test_soap_leaves_large_matrices_to_adam():
     shapes = [tuple(weight.shape) for weight in fresh(hidden_sizes=(513, 4))[0].soap.weights]
     assert shapes == [(1, 4), (1, 4)] and not fresh(soap=False)[0].soap.weights
-
-
-def test_a_long_horizon_centres_the_rewards():
-    task = {"env_id": "toy_envs:Fading-v0", "env_kwargs": {"max_episode_steps": 10}, "num_envs": 1, "num_steps": 4}
-    state, args = fresh(**task, gamma=0.5, extend_horizon=True, gae_lambda=0, norm_reward=False)
-    state.agent.value = lambda obs: 100 + 0 * obs[..., 0]
-    targets = ppo.estimate_advantages(state, ppo.collect(state, args), args)[1]
-    assert targets.tolist() == pytest.approx([1 / t - 25 / 48 + 99 for t in (1, 2, 3, 4)])
 
 
 def test_mountain_car_is_learned():

@@ -29,7 +29,7 @@ def test_inline_metadata_lists_what_a_script_imports_as_pyproject_does(path):
 
 def test_every_flag_is_in_the_docs(script):
     docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in (script.ALGORITHM, "runs"))
-    flags = {script.flag(field.name) for field in dataclasses.fields(script.Args)}
+    flags = {"--" + field.name.replace("_", "-") for field in dataclasses.fields(script.Args)}
     assert flags - set(re.findall(r"--[a-z-]+", docs)) == set()
 
 
@@ -57,3 +57,19 @@ def test_make_names_an_old_python_and_then_replaces_its_venv():
     fake_python(Path("new"), (3, 12))
     assert b"Python 3.11 or newer" in make("old").stderr
     assert make("new").returncode == 0 and "(3, 12)" in Path(".venv/bin/python").read_text()
+
+
+MAY_IMPORT = {
+    "runs": set(),
+    "extras": {"runs"},
+    "studies": {"runs"},
+    "reports": {"runs"},
+    "commands": {"runs", "extras"},
+}
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_a_folder_imports_only_what_it_may(folder):
+    texts = "".join(path.read_text() for path in (ROOT / "onefile_rl" / folder).glob("*.py"))
+    imported = set(re.findall(r"(?m)^ *(?:from|import) onefile_rl\.(\w+)", texts))
+    assert imported and imported <= MAY_IMPORT[folder] | {folder, "errors"}

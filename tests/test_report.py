@@ -5,11 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, curves, python, train
 from matplotlib.image import imread
 
-from onefile_rl import cli, errors, stats
-from onefile_rl.folders import read_episodes
+import ppo_continuous_action as ppo
+from onefile_rl import cli, errors
+from onefile_rl.reports import stats
+from onefile_rl.reports.groups import find_runs, training_curve
+from onefile_rl.runs.folders import read_episodes
 
 
 def make_run(task, seed, score, **flags):
@@ -25,8 +28,8 @@ def make_run(task, seed, score, **flags):
     return folder
 
 
-def report():
-    assert cli.run(["report", "study"]) == 0
+def report(*flags):
+    assert cli.run(["report", "study", *flags]) == 0
     with open("study/report/results.csv", encoding="utf-8") as file:
         return Path("study/report/report.md").read_text(encoding="utf-8"), list(csv.DictReader(file))
 
@@ -46,11 +49,10 @@ def test_groups_means_and_the_interquartile_mean():
     # Normalised, rate 1 has 0, 0.1, 0.2, 0 and rate 2 has 0.6, 1, 0.4, 1.
     assert "| ppo rate=1 | 2 + 2 | 0.050 |" in page and "| ppo rate=2 | 2 + 2 | 0.800 |" in page
     assert "2 seeds, 1 unfinished" in page and "rate=2 tied=4" in page and "gamma" not in page
-    assert {path.name for path in Path("study/report").glob("*.png")} == {
-        "curves_steps.png",
-        "curves_minutes.png",
-        "iqm.png",
-    }
+    figures = {"curves_steps", "curves_minutes", "eval_steps", "eval_minutes", "iqm"}
+    for kind in "png", "pdf":
+        assert {path.stem for path in Path("study/report").glob(f"*.{kind}")} == figures
+    assert "| ppo rate=2 | ppo rate=1 | 2 | 1.00 |" in page
 
 
 def test_the_bootstrap_resamples_within_each_task():
@@ -143,3 +145,39 @@ def test_the_settings_table_is_true_of_every_task():
     page, _ = report()
     assert "| ppo rate=1 | A | rate=1 soap=false steer=1 |" in page
     assert "| ppo rate=1 | B, C | rate=1 soap=true steer=0 |" in page
+
+
+def test_the_probability_of_improvement_counts_pairs_and_halves_ties():
+    ours, theirs = [np.array([1.0, 3]), np.array([5.0])], [np.array([1.0, 2]), np.array([4.0, 6, 7, 8])]
+    assert stats.probability_of_improvement(*ours, *theirs, axis=-1) == (2.5 / 4 + 1 / 4) / 2
+
+
+def test_a_flag_can_name_tasks_and_a_small_difference_looks_small():
+    for name, rate, score in ("reach", 1, 96.2), ("reach", 2, 94.7), ("push", 1, 9.62), ("push", 2, 9.47):
+        make_run("Suite", 1, score, env_kwargs={"name": name}, rate=rate)
+    page, rows = report("--task-flags", "env-kwargs")
+    assert {row["task"] for row in rows} == {'Suite {"name": "push"}', 'Suite {"name": "reach"}'}
+    assert "| ppo rate=1 | 1 + 1 | 1.000 |" in page and "| ppo rate=2 | 1 + 1 | 0.984 |" in page
+    with pytest.raises(errors.UserError, match="no run has the flag"):
+        report("--task-flags", "env-args")
+
+
+def test_a_training_curve_begins_once_long_episodes_can_have_ended():
+    early_successes = [[32 * length, 90, 0, length] for length in (100, 200)]
+    later = [[32 * 999, 0, 0, 999], [40_000, 90, 0, 100]]
+    assert training_curve(np.array(early_successes + later), num_envs=32)[1].tolist() == [0, 90]
+
+
+def test_evaluation_curves_are_the_logged_ones():
+    folder = train(ppo, env_id="toy_envs:Aim-v0", eval_every=32, run_dir="study/run")
+    ((run,), _), logged = find_runs([folder]), curves(folder)
+    for name, tag in ("eval", "eval/episodic_return"), ("success", "eval/success_rate"):
+        np.testing.assert_allclose(np.transpose(run.curves[name]), logged[tag], rtol=1e-6)
+    assert "success_minutes.png" in report()[0]
+
+
+def test_an_ascii_locale_still_gets_its_files():
+    make_run("Käfer-v0", 1, 5, exp_name="α").rename("study/größe")
+    make_run("Käfer-v0", 1, None, exp_name="β").rename("study/süß")
+    result = python("-m", "onefile_rl", "report", "study", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert result.returncode == 0 and "Käfer" in Path("study/report/report.md").read_text("utf-8"), result.stderr

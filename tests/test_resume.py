@@ -10,7 +10,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import types
 from collections import deque
 from pathlib import Path
 
@@ -71,8 +70,15 @@ def test_resuming_within_the_same_second_keeps_the_curves(script, monkeypatch):
 
 def test_a_second_interrupt_quits_at_once():
     flags = words(interruptible(ppo, run_dir="run"))
-    assert python(ppo.__file__, *flags, TOY_SIGNAL="140,SIGINT,SIGINT").returncode == 130
+    assert python(ppo.__file__, *flags, TOY_SIGNAL="140,SIGINT,wait,SIGINT").returncode == 130
     assert saved_state(Path("run"))["envs"]["global_step"] == 128
+
+
+def test_one_interrupt_that_arrives_twice_still_saves():
+    """As under `timeout`, which is in the terminal's process group and also forwards it."""
+    flags = words(interruptible(ppo, run_dir="run"))
+    assert python(ppo.__file__, *flags, TOY_SIGNAL="140,SIGINT,SIGINT").returncode == 130
+    assert saved_state(Path("run"))["envs"]["global_step"] == 160
 
 
 def test_extending_a_run_equals_the_longer_run(script, capsys):
@@ -110,7 +116,7 @@ def test_a_full_disk_loses_nothing(script, monkeypatch):
 def test_a_run_killed_just_before_its_summary_finishes(script):
     expected = summary(folder := train(script))
     (folder / "summary.json").unlink()
-    assert summary(script.train(script.Args(resume=folder))) == expected
+    assert summary(script.train(script.Args(resume=folder))) | {"seconds": 0} == expected | {"seconds": 0}
 
 
 def test_an_env_that_does_not_replay_gets_fresh_episodes_and_a_warning(script, capsys):
@@ -125,7 +131,7 @@ def test_an_n_step_target_does_not_reach_into_an_episode_that_resuming_restarted
     task = {"env_id": "toy_envs:Noisy-v0", "env_kwargs": {"clock": True}} if restarts else {}
     folder = train(sac, **task)  # Stops one step into an episode.
     sac.train(sac.Args(resume=folder, total_timesteps=256))
-    assert saved_state(folder)["buffer"]["ended"]["__array__"][124:128].tolist() == [True, True, restarts, restarts]
+    assert saved_state(folder)["buffer"]["ended"][124:128].tolist() == [True, True, restarts, restarts]
 
 
 def test_resuming_a_finished_run_changes_nothing(script, capsys):
@@ -246,17 +252,28 @@ def test_a_pipe_with_no_reader_saves_and_stops():
     with subprocess.Popen(command, env=ENVIRON, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 143)
-    assert saved_state(Path("run"))["envs"]["global_step"] == 32
+    assert summary(ppo.train(ppo.Args(resume="run")))["global_step"] == 128
 
 
-def test_an_error_in_the_env_saves_the_last_whole_state(script, monkeypatch):
+def test_an_error_in_the_env_saves_all_the_state_as_it_stands_and_the_run_goes_on(script, monkeypatch, capsys):
     flags = small(script, env_id="Hopper-v5", total_timesteps=512, eval_every=0, checkpoint_every=0)
-    step, calls = script.Env.step, iter(range(301))
-    with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(script.Env, "step", lambda env, action: (next(calls), step(env, action))[1])
+    step = script.Env.step
+
+    def failing_step(env, action):
+        script.Env.calls += env.stream > 0
+        return step(env, action) if script.Env.calls <= 301 else 1 / 0
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(script.Env, "step", failing_step)
+        patch.setattr(script.Env, "calls", 0, raising=False)
         script.train(script.Args(run_dir="run", **flags))
-    assert saved_state(Path("run"))["envs"]["global_step"] == (288 if script is ppo else 300)
-    assert_same_run(script.train(script.Args(resume="run")), script.train(script.Args(**flags)))
+    before = episodes(Path("run"))
+    assert saved_state(Path("run"))["envs"]["global_step"] == 300
+    folder = script.train(script.Args(resume="run"))
+    assert 512 <= summary(folder)["global_step"] < 512 + 32 and episodes(folder)[: len(before)] == before != []
+    assert capsys.readouterr().err == ""
+    script.train(script.Args(resume="run"))
+    assert "already finished" in capsys.readouterr().out
 
 
 def test_the_checkpoint_comes_before_an_evaluation_that_kills_the_process(script):
@@ -294,16 +311,39 @@ def test_one_command_line_starts_continues_and_leaves_a_finished_run(script):
     assert_same_run(Path("run"), script.train(script.Args(**interruptible(script))))
 
 
-@pytest.mark.parametrize("resave", [
-    lambda text: text.replace("\n", "\r\n"), lambda text: "\ufeff" + text.rstrip(),
-    lambda text: text.replace(",", ";").replace(".", ","), lambda text: text + "13",
-    lambda text: text.replace(",", "\t"), lambda text: "".join(f"0,{line}" for line in text.splitlines(True)),
-], ids=["crlf", "bom", "semicolons", "half a row", "tabs", "an index column"])  # fmt: skip
-def test_a_table_of_episodes_that_was_saved_again_keeps_every_row(resave):
-    folder = train(ppo, anneal_lr=False)
-    (folder / "episodes.csv").write_bytes(resave((folder / "episodes.csv").read_text()).encode())
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text('global_step, return\n"1,200",\n')])
+def test_a_run_does_not_depend_on_its_table_of_episodes(script, damage):
+    folder = train(script, anneal_lr=False)
+    damage(folder / "episodes.csv")
+    script.train(script.Args(resume=folder, total_timesteps=256))
+    assert episodes(folder) == episodes(train(script, anneal_lr=False, total_timesteps=256))
+
+
+def test_a_resumed_run_lets_go_of_its_checkpoint(script, monkeypatch):
+    folder, maps = train(script), []
+    monkeypatch.setattr(script.Run, "stop_if_asked", lambda _: maps.append(Path("/proc/self/maps").read_text()))
+    script.train(script.Args(resume=folder, total_timesteps=256))
+    assert maps and not any(f"{folder}/checkpoint.pt" in text for text in maps)
+
+
+def test_extending_on_a_full_disk_leaves_nothing_half_made(monkeypatch):
+    before = contents(folder := train(ppo))
+
+    def fill_the_disk(source, target, **_):
+        Path(target).write_bytes(b"half a file")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", fill_the_disk)
+    with pytest.raises(ppo.UserError, match="free some space"):
+        ppo.train(ppo.Args(resume=folder, total_timesteps=256))
+    assert contents(folder) == before and not any(path.is_dir() for path in folder.iterdir())
+
+
+def test_resuming_compares_rewards_too(capsys):
+    folder = train(ppo, env_id="awkward_envs:awkward/Ramp-v0")
+    assert "keeps state across resets" in capsys.readouterr().err
     ppo.train(ppo.Args(resume=folder, total_timesteps=256))
-    assert episodes(folder) == episodes(train(ppo, anneal_lr=False, total_timesteps=256))
+    assert "did not replay exactly" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("typed", [{}, {"xml_file": "./robot.xml"}, {"xml_file": "../robot.xml"}], ids=str)
@@ -316,24 +356,14 @@ def test_a_relative_model_file_is_found_from_another_folder(monkeypatch, capsys,
     assert summary(folder)["global_step"] == 256 and capsys.readouterr().err == ""
 
 
-def test_plain_data_comes_back_as_it_was(tmp_path):
-    plain = {"single": np.float32(0.1), "counts": [np.int64(3), (True, None)], "table": {1: {"a": 2.5}}}
-    state = types.SimpleNamespace(array=np.arange(3)[::-1], learned=torch.ones(2, requires_grad=True), **plain)
-    live = types.SimpleNamespace(array=None, learned=(learned := torch.zeros(2, requires_grad=True)), table={})
-    ppo.write_run_file(tmp_path / "state.pt", {"state": ppo.pack_fields(state)})
-    ppo.restore_fields(live, ppo.read_run_file(tmp_path / "state.pt")["state"])
-    assert repr({name: getattr(live, name) for name in plain}) == repr(plain)
-    assert live.array.tolist() == [2, 1, 0] and live.learned is learned and learned.tolist() == [1, 1]
-
-
-@pytest.mark.parametrize("value", [{np.int64(1)}, {"a": deque()}, [torch.nn.Linear(1, 1)], ppo.Rollout(*range(6)), 1j])
-def test_a_field_that_cannot_come_back_is_refused_before_there_is_a_folder(monkeypatch, value):
+@pytest.mark.parametrize("value", [np.float32(1), {"a": deque()}, [torch.nn.Linear(1, 1)]], ids=type)
+def test_state_that_could_not_be_loaded_again_is_refused_at_the_first_save(monkeypatch, value):
     monkeypatch.setattr(
         ppo.TrainState, "__setattr__", lambda state, name, x: vars(state).update({name: x, "mine": value})
     )
-    with pytest.raises(ppo.UserError, match="TrainState.mine cannot be saved"):
-        train(ppo)
-    assert not Path("runs").exists()
+    with pytest.raises(ppo.UserError, match="TrainState cannot be saved with .*(numpy|deque|Linear)"):
+        train(ppo, run_dir="run")
+    assert not list(Path("run").glob("*.pt"))
 
 
 def test_a_disk_without_locks_is_named(monkeypatch):

@@ -1,11 +1,13 @@
 import math
+from types import SimpleNamespace
 
 import gymnasium as gym
+import helpers
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
-from helpers import curves, same, saved_state, small, summary, train
+from helpers import curves, same, saved_state, summary, train
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
@@ -13,28 +15,33 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 import sac_continuous_action as sac
 
 SPACES = sac.Spaces(1, (1,), [-1.0], [1.0])
-PLAIN = sac.Args(extend_horizon=False)
 seeds = st.integers(0, 10**6)
 
 
 def fresh(steps=20, **flags):
-    args = sac.Args(**small(sac, **flags))
-    torch.manual_seed(0)
-    np.random.seed(0)
-    state = sac.TrainState.create(args, sac.Envs(args))
+    state, args = helpers.fresh(sac, **flags)
     for _ in range(steps):
         sac.collect(state, args)
+        sac.update_scales(state, args)
     return state, args
 
 
-def numbered(first, count):
-    column = torch.arange(first, first + count, dtype=torch.float32)
-    ended = torch.zeros(count, dtype=bool)
-    return sac.Transitions(column[:, None], column[:, None], column[:, None], column, ended), ended
+def add_numbered(buffer, first, count):
+    for column in torch.arange(first, first + count, dtype=torch.float32).split(buffer.args.num_envs):
+        never = torch.zeros(len(column), dtype=bool)
+        buffer.add(column[:, None], column[:, None], column[:, None], column, never, never)
+
+
+def read(buffer, slots):
+    return buffer.read(slots, np.ones(len(slots)), "cpu")
+
+
+def observed(obs):
+    return sac.Batch(obs, None, None, None, None, None, torch.ones(len(obs)))
 
 
 def stored(folder):
-    return saved_state(folder)["buffer"]["rows"]["__array__"]
+    return saved_state(folder)["buffer"]["rows"]
 
 
 def weights(module):
@@ -68,14 +75,15 @@ def test_targets_and_losses_worked_by_hand():
     def targets(obs, actions):
         return torch.tensor([10.0, 20.0]), torch.tensor([12.0, 8.0])
 
-    batch = sac.Transitions(None, None, None, torch.tensor([1.0, 2.0]), torch.tensor([0.0, 1.0]))
-    alpha, importance = torch.tensor(0.5), torch.tensor([1.0, 0.5])
+    rewards, terminated, importance = torch.tensor([[1.0, 2.0], [0.0, 1.0], [1.0, 0.5]])
+    batch, alpha = sac.Batch(None, None, None, rewards, terminated, 0.9, importance), torch.tensor(0.5)
+    state = SimpleNamespace(agent=Policy(), critics=critics, targets=targets)
     # y = [1 + 0.9 (10 + 0.5), 2] = [10.45, 2]
-    loss, errors, parts = sac.critic_loss(Policy(), critics, targets, batch, importance, alpha, 0.9, None, PLAIN)
+    loss, errors, parts = sac.critic_loss(state, batch, alpha)
     assert parts["qf1_loss"] == pytest.approx((9.45**2 + 0.5 * 3**2) / 2)
     assert loss == pytest.approx((9.45**2 + 0.5 * 3**2 + 7.45**2 + 0.5 * 2**2) / 2)
     assert errors.tolist() == pytest.approx([8.45, 2.5])
-    loss, log_pi = sac.actor_loss(Policy(), critics, None, torch.ones(2), alpha)
+    loss, log_pi = sac.actor_loss(state, batch._replace(weights=torch.ones(2)), alpha)
     assert (loss, log_pi) == pytest.approx((((-0.5 - 1) + (1 - 4)) / 2, 0.5))
 
 
@@ -95,11 +103,11 @@ def test_losses_match_stable_baselines3(monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda _: noise)
     monkeypatch.setattr(Normal, "rsample", lambda self: self.loc + self.scale * noise)
     monkeypatch.setattr(peer.replay_buffer, "sample", lambda *args, **kwargs: data)
-    batch = sac.Transitions(data.observations.float(), data.actions, data.next_observations.float(),
-                            data.rewards[:, 0], data.dones[:, 0])  # fmt: skip
-    ones, alpha = torch.ones(256), torch.tensor(0.3)
-    q_loss = sac.critic_loss(agent, critics, targets, batch, ones, alpha, 0.99, None, PLAIN)[2]["qf_loss"]
-    actor_loss, log_pi = sac.actor_loss(agent, critics, batch.obs, ones, alpha)
+    batch = sac.Batch(data.observations.float(), data.actions, data.next_observations.float(),
+                      data.rewards[:, 0], data.dones[:, 0], 0.99, torch.ones(256))  # fmt: skip
+    alpha = torch.tensor(0.3)
+    q_loss = sac.critic_loss(state, batch, alpha)[2]["qf_loss"]
+    actor_loss, log_pi = sac.actor_loss(state, batch, alpha)
     peer.train(gradient_steps=1, batch_size=256)
     logged = peer.logger.name_to_value
     assert batch.terminated.any()
@@ -114,14 +122,15 @@ def test_losses_match_stable_baselines3(monkeypatch):
 def test_alpha_moves_towards_the_target_entropy(flags, direction):
     state, args = fresh(**flags)
     before = state.log_alpha.item()
-    sac.update_actor(state, torch.zeros(64, 1), torch.ones(64), args)
+    state.target_entropy.fill_(args.target_entropy)
+    sac.update_actor(state, observed(torch.zeros(64, 1)), args)
     assert np.sign(state.log_alpha.item() - before) == direction
 
 
 def test_the_actors_step_leaves_the_critics_alone():
     state, args = fresh()
     critics, actor = weights(state.critics), weights(state.agent)
-    sac.update_actor(state, torch.randn(8, 1), torch.ones(8), args)
+    sac.update_actor(state, observed(torch.randn(8, 1)), args)
     assert same(critics, weights(state.critics)) and not any(map(torch.equal, actor, weights(state.agent)))
     assert all(parameter.grad is None and parameter.requires_grad for parameter in state.critics.parameters())
 
@@ -153,13 +162,13 @@ def test_log_std_starts_where_the_flag_says(log_std):
 def test_prioritized_frequencies_and_weights(seed, capacity, exponent, progress):
     rng, buffer, expected = (
         np.random.default_rng(seed),
-        sac.PrioritizedBuffer(capacity, SPACES, sac.Args(priority_exponent=exponent)),
+        sac.PrioritizedBuffer(capacity, SPACES, sac.Args(priority_exponent=exponent, num_envs=3)),
         {},
     )
-    np.random.seed(seed)
+    torch.manual_seed(seed)
     highest = 1.0
     for first in range(0, rng.integers(3, 3 * capacity), 3):  # Often wraps around.
-        buffer.add(*numbered(first, 3))
+        add_numbered(buffer, first, 3)
         expected |= {(first + k) % capacity: highest for k in range(3)}
         slots = rng.choice(list(expected), 4)[[0, 1, 0, 2, 3, 0]]  # Repeats, with different errors.
         errors = rng.exponential(size=6)
@@ -173,35 +182,33 @@ def test_prioritized_frequencies_and_weights(seed, capacity, exponent, progress)
     np.testing.assert_allclose(importance, raw / raw.max(), rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: sac.ReplayBuffer(10, SPACES, sac.Args()), lambda: sac.PrioritizedBuffer(10, SPACES, sac.Args())]
-)
-def test_a_buffer_samples_just_what_it_holds(make):
+@pytest.mark.parametrize("kind", [sac.ReplayBuffer, sac.PrioritizedBuffer])
+def test_a_buffer_samples_just_what_it_holds(kind):
     def held():
-        return set(buffer.read(buffer.sample(1000, 0)[0], sac.Args(n_step=1), 0.99, "cpu")[0].rewards.tolist())
+        return set(read(buffer, buffer.sample(1000, 0)[0]).rewards.tolist())
 
-    buffer = make()
-    buffer.add(*numbered(0, 4))
+    buffer = kind(10, SPACES, sac.Args(num_envs=2, n_step=1))
+    add_numbered(buffer, 0, 4)
     assert held() == set(range(4))
-    buffer.add(*numbered(4, 8))
+    add_numbered(buffer, 4, 8)
     assert held() == set(range(2, 12))
     buffer.keep_newest(3)
-    buffer.add(*numbered(12, 2))
+    add_numbered(buffer, 12, 2)
     assert held() == set(range(9, 14))
 
 
 @given(seeds, st.integers(1, 4), st.integers(4, 30), st.integers(1, 6))
 def test_n_step_transitions_match_a_walk_along_each_envs_own_history(seed, envs, capacity, n_step):
-    rng, buffer, args = np.random.default_rng(seed), sac.ReplayBuffer(capacity, SPACES, sac.Args()), sac.Args()
-    args.num_envs, args.n_step, steps = envs, n_step, rng.integers(1, 25)  # Often wraps around.
+    rng, args = np.random.default_rng(seed), sac.Args(num_envs=envs, n_step=n_step, gamma=0.5)
+    buffer, steps = sac.ReplayBuffer(capacity, SPACES, args), rng.integers(1, 25)  # Often wraps around.
     names, rewards = torch.arange(steps * envs).view(steps, envs, 1).float(), torch.tensor(rng.random((steps, envs)))
     terminated, truncated = torch.tensor(rng.random((2, steps, envs)) < 0.15)
     for t in range(steps):
-        buffer.add(sac.Transitions(names[t], -names[t], names[t] + 0.5, rewards[t], terminated[t]), truncated[t])
-    restored = sac.ReplayBuffer(capacity, SPACES, sac.Args())
+        buffer.add(names[t], -names[t], names[t] + 0.5, rewards[t], terminated[t], terminated[t] | truncated[t])
+    restored = sac.ReplayBuffer(capacity, SPACES, args)
     restored.load_state_dict(buffer.state_dict())
-    batch, discounts = restored.read(buffer.slots(np.arange(buffer.size)), args, 0.5, "cpu")
-    for (obs, action, next_obs, total, final), discount in zip(zip(*batch, strict=True), discounts, strict=True):
+    batch = read(restored, buffer.slots(np.arange(buffer.size)))
+    for obs, action, next_obs, total, final, discount, _ in zip(*batch, strict=True):
         first, env = divmod(int(obs), envs)
         ends = [t for t in range(first, steps) if terminated[t, env] or truncated[t, env]]
         last = min(first + n_step - 1, steps - 1, *ends)
@@ -213,9 +220,9 @@ def test_n_step_transitions_match_a_walk_along_each_envs_own_history(seed, envs,
 def test_collected_n_step_transitions_stop_at_a_time_limit():
     state, args = fresh(steps=3, num_envs=1, n_step=2, gamma=0.5, learning_starts=0)
     sac.collect(state, args)  # The first step of the second episode.
-    batch, discounts = state.buffer.read(np.arange(4), args, 0.5, "cpu")
+    batch = read(state.buffer, np.arange(4))
     assert batch.next_obs.flatten().tolist() == [2, 3, 3, 1] and batch.rewards.tolist() == [1.5, 1.5, 1, 1]
-    assert discounts.tolist() == [0.25, 0.25, 0.5, 0.5] and not batch.terminated.any()
+    assert batch.discounts.tolist() == [0.25, 0.25, 0.5, 0.5] and not batch.terminated.any()
 
 
 def test_emphasis_scales_what_the_critics_see():
@@ -225,7 +232,10 @@ def test_emphasis_scales_what_the_critics_see():
 
 
 def test_the_buffer_is_cleared_on_crossing_its_cadence():
-    assert saved_state(train(sac, num_envs=3, clear_buffer_every=100, total_timesteps=129))["buffer"]["size"] == 16 + 27
+    assert (
+        saved_state(train(sac, num_envs=3, clear_buffer_every=100, total_timesteps=129))["buffer"]["counts"][1]
+        == 16 + 27
+    )
 
 
 def test_stored_transitions_never_cross_a_reset():
@@ -246,7 +256,7 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value)
 def test_warm_up_and_policy_actions_are_stored_in_the_same_units(created):
     task = {"low": [0, -5], "high": [10, 1], "keep": True}
     actions = stored(train(sac, num_envs=1, env_kwargs=task))[:, 1:3]
-    np.testing.assert_allclose(created[2].actions, actions.numpy() * [5, 3] + [5, -2], atol=1e-5)
+    np.testing.assert_allclose(created[-2].actions, actions.numpy() * [5, 3] + [5, -2], atol=1e-5)
     assert actions[:32].min() < -0.8 and actions[:32].max() > 0.8
 
 
@@ -266,7 +276,7 @@ def test_counts_are_in_transitions_and_the_delay_in_updates(envs, ratio, catch_u
     state = saved_state(train(sac, num_envs=envs, updates_per_step=ratio, actor_catch_up=catch_up, total_timesteps=132))
     assert state["critic_optimizer"]["state"][0]["step"] == critic
     assert state["actor_optimizer"]["state"][0]["step"] == actor
-    assert state["buffer"]["size"] == 132
+    assert state["buffer"]["counts"][1] == 132
 
 
 def test_capacity_never_exceeds_the_budget_and_must_fit_in_memory(capsys, tmp_path):
@@ -304,12 +314,10 @@ def test_pendulum_is_learned():
 
 def test_a_fixed_alpha_is_in_the_tasks_own_rewards():
     state, args = fresh(env_id="Pendulum-v1", autotune=False, alpha=0.2)
-    one_reward = state.agent.scale_reward(torch.ones(1)).item()
+    one_reward = state.scale_rewards(torch.ones(1)).item()
     assert one_reward < 0.1 and sac.temperature(state, args).item() == pytest.approx(0.2 * one_reward)
     sac.update(state, args, 0, sac.gradient_step)
     assert sac.loss_curves(state, args)["losses/alpha"].item() == pytest.approx(0.2)
-    args.raw_alpha = False
-    assert sac.temperature(state, args).item() == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize("hold", [1, 5, 20])
@@ -324,10 +332,10 @@ def test_warm_up_actions_are_uniform_and_each_env_holds_one_dimension(hold):
 
 @pytest.mark.parametrize(("recency", "newest_quarter"), [(0, 0.25), (1, 0.5), (3, 0.5**0.5)])
 def test_recency_sets_the_share_of_the_newest_transitions(recency, newest_quarter):
-    np.random.seed(0)
-    buffer = sac.ReplayBuffer(100, SPACES, sac.Args(recency=recency))
-    buffer.add(*numbered(0, 70))
-    buffer.add(*numbered(70, 70))  # Holds 40 to 139.
+    torch.manual_seed(0)
+    buffer = sac.ReplayBuffer(100, SPACES, sac.Args(recency=recency, num_envs=2))
+    add_numbered(buffer, 0, 70)
+    add_numbered(buffer, 70, 70)  # Holds 40 to 139.
     drawn = buffer.columns[3][buffer.sample(100_000, 0)[0], 0]
     assert (drawn >= 115).mean() == pytest.approx(newest_quarter, abs=0.01) and set(drawn) == set(range(40, 140))
 
@@ -383,8 +391,8 @@ def test_a_run_resumes_exactly_in_new_bases():
 @pytest.mark.parametrize(("hold", "sums"), [(20, [1, 1, 1, 1, 1.5, 1]), (1, [1.5, 1.5, 1, 1.5, 1.5, 1])])
 def test_a_held_action_is_credited_with_its_own_reward_alone(hold, sums):
     """Two episodes of three steps that each pay 1. The first four steps are the warm-up."""
-    state, args = fresh(steps=6, num_envs=1, learning_starts=4, warm_up_hold=hold)
-    batch, _ = state.buffer.read(np.arange(6), args, 0.5, "cpu")
+    state, args = fresh(steps=6, num_envs=1, learning_starts=4, warm_up_hold=hold, gamma=0.5)
+    batch = read(state.buffer, np.arange(6))
     assert batch.rewards.tolist() == sums and not batch.terminated.any()
 
 
@@ -407,32 +415,6 @@ def test_only_the_default_critics_normalise_their_layers(preset, layers):
     state, _ = fresh(steps=0, preset=preset, hidden_sizes=(8,))
     for network, expected in (state.critics.q1, layers), (state.critics.q2, layers), (state.agent.actor, "ReLU"):
         assert [type(layer).__name__ for layer in network[1:-1]] == expected.split()
-
-
-def loss_with_q_at(value, state, args):
-    for critics in state.critics, state.targets:
-        for network in critics.q1, critics.q2:
-            torch.nn.init.zeros_(network[-1].weight)
-            torch.nn.init.constant_(network[-1].bias, value)
-    sac.update(state, args, 0, sac.gradient_step)
-    return state.losses["qf_loss"]
-
-
-@pytest.mark.parametrize("n_step", [1, 3])
-def test_a_longer_horizon_keeps_the_mean_value(n_step):
-    """With rewards of 1 and γ = 0.9, Q = 10 stays the fixed point when γ becomes 0.99."""
-    state, args = fresh(gamma=0.9, extend_horizon=True, n_step=n_step, norm_reward=False, autotune=False, alpha=0)
-    state.horizon.gamma, state.horizon.watching = 0.99, True
-    assert loss_with_q_at(10, state, args) < 1e-8
-
-
-def test_a_horizon_doubled_for_late_terminations_leaves_the_rewards_whole():
-    """With rewards of 1, the fixed point moves from Q = 2 to 4 as γ goes from 0.5 to 0.75."""
-    task = {"env_id": "toy_envs:Counter-v0", "env_kwargs": {"terminate_at": 6, "max_episode_steps": 10}}
-    flags = {"gamma": 0.5, "extend_horizon": True, "norm_reward": False, "autotune": False, "alpha": 0}
-    state, args = fresh(steps=6 * 16 + 2, num_envs=1, **task, **flags)
-    state.buffer.keep_newest(2)  # The first steps of an episode, so none is a termination.
-    assert loss_with_q_at(4, state, args) < 1e-8
 
 
 def test_batch_norm_needs_no_thought(monkeypatch):

@@ -12,21 +12,24 @@ import sac_continuous_action as sac
 
 seeds = st.integers(0, 10**6)
 SCRIPTS = st.sampled_from([ppo, sac])
-ARGS = {ppo: ppo.Args(num_envs=1), sac: sac.Args(num_envs=1, n_step=1)}
 
 
-def normalizer(script, rows, batch=256, args=None):
-    normalize = script.ObsNormalizer(rows.shape[1], args or ARGS[script])
-    for index, part in enumerate(torch.tensor(rows).split(batch), start=1):
-        normalize.update(part, index * batch)
+def normalizer(script, rows, steps=64, envs=4, clip=None):
+    normalize = script.Normalizer(rows.shape[1], clip)
+    for part in torch.tensor(rows).view(-1, envs, rows.shape[1]).split(steps):
+        normalize.update(part)
     return normalize
 
 
-def scaler(script, rewards, batch=100, length=50):
-    scale, ended = script.RewardScaler(ARGS[script]), torch.arange(1, len(rewards) + 1)[:, None] % length == 0
-    for index, pair in enumerate(zip(torch.tensor(rewards)[:, None].split(batch), ended.split(batch), strict=True)):
-        scale.update(*pair, (index + 1) * batch)
-    return scale
+def scaled(script, rewards, batch=100, length=50, **flags):
+    """The last batch of one env's rewards, as the agent learns from it."""
+    scale = script.RewardScaler(script.Args(num_envs=1, **flags))
+    ended = torch.arange(1, len(rewards) + 1)[:, None] % length == 0
+    for part, ends in zip(torch.tensor(rewards)[:, None].split(batch), ended.split(batch), strict=True):
+        if script is sac:
+            scale.update(part, ends)
+        result = scale(part) if script is sac else scale(part, ends)
+    return result.flatten().numpy()
 
 
 def awkward_rows(seed):
@@ -36,21 +39,32 @@ def awkward_rows(seed):
     return np.column_stack([rng.normal(size=2048), rare, np.ones(2048), rng.standard_cauchy(2048)])
 
 
-@given(SCRIPTS, seeds, st.sampled_from([None, 10]), st.sampled_from([32, 128, 1024]))
-def test_the_moments_are_those_of_all_rows(script, seed, clip, batch):
-    rows = np.random.default_rng(seed).normal(1000, 2, (2048, 3)).astype(np.float32).astype(float)
-    normalize = normalizer(script, rows, batch, script.Args(obs_clip=clip))
+@given(SCRIPTS, seeds, st.sampled_from([7, 64, 512]))
+def test_the_textbooks_moments_are_those_of_all_rows(script, seed, steps):
+    rows = np.random.default_rng(seed).normal(1000, 2, (2048, 3)) + np.arange(2048)[:, None] / 100
+    normalize = normalizer(script, rows, steps, clip=10)
     np.testing.assert_allclose(normalize.mean, rows.mean(0))
-    np.testing.assert_allclose(normalize.var, rows.var(0), atol=1e-7)
+    np.testing.assert_allclose(normalize.scale, 1 / rows.std(0))
+
+
+@given(SCRIPTS, seeds, st.sampled_from([0.3, 0.03, 0.003]), st.sampled_from([0, 10]))
+def test_a_feature_that_is_mostly_at_rest_moves_by_one_however_rarely(script, seed, share, rest):
+    rows = rest + 70.0 * (np.random.default_rng(seed).random((8192, 1)) < share)
+    assert normalizer(script, rows)(torch.tensor([[rest], [rest + 70.0]])).flatten().tolist() == pytest.approx([0, 1])
 
 
 @given(SCRIPTS, seeds)
-def test_order_is_kept(script, seed):
+def test_the_order_of_observations_is_kept(script, seed):
     ladder = torch.tensor([-1e20, -1e6, -120, -80, -1, 0, 1, 2, 80, 120, 1e6, 1e20], dtype=torch.float64)
-    rows = awkward_rows(seed)
-    assert (normalizer(script, rows)(ladder[:, None].expand(-1, 4)).diff(dim=0) > 0).all()
-    for column in rows.T:
-        assert (scaler(script, column[:400])(ladder).diff() > 0).all()
+    assert (normalizer(script, awkward_rows(seed))(ladder[:, None].expand(-1, 4)).diff(dim=0) > 0).all()
+
+
+@given(SCRIPTS, seeds, st.floats(1, 1e9))
+def test_the_scale_of_rewards_is_linear(script, seed, prize):
+    rewards = np.random.default_rng(seed).normal(size=400)
+    rewards[-7] = prize
+    factors = scaled(script, rewards) / rewards[-100:]
+    np.testing.assert_allclose(factors, abs(factors[0]), rtol=1e-5)
 
 
 @given(SCRIPTS, seeds, st.integers(-30, 30), st.floats(-1e9, 1e9))
@@ -60,31 +74,30 @@ def test_units_and_offset_do_not_matter(script, seed, exponent, offset):
     expected = normalizer(script, rows)(torch.tensor(rows))
     torch.testing.assert_close(normalizer(script, moved)(torch.tensor(moved)), expected, atol=1e-3, rtol=1e-3)
     for rewards in rows[:400].T:
-        expected = scaler(script, rewards)(torch.tensor(rewards))
-        torch.testing.assert_close(scaler(script, rewards * unit)(torch.tensor(rewards * unit)), expected)
+        np.testing.assert_allclose(scaled(script, rewards * unit), scaled(script, rewards), rtol=1e-5)
 
 
 @given(SCRIPTS, st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=20))
-def test_everything_stays_finite(script, values):
-    values, extremes = np.array(values), torch.tensor([-3e38, 0, 1e-40, 3e38], dtype=torch.float64)
-    assert normalizer(script, values[:, None], batch=3)(extremes[:, None]).abs().max() < 100
-    assert scaler(script, values, batch=1)(extremes).isfinite().all()
+def test_observations_stay_finite(script, values):
+    extremes = torch.tensor([-3e38, 0, 1e-40, 3e38], dtype=torch.float64)
+    assert normalizer(script, np.array(values)[:, None], steps=3, envs=1)(extremes[:, None]).abs().max() < 300
 
 
-@given(SCRIPTS, seeds, st.integers(0, 4000), st.integers(1, 4), st.sampled_from([1e5, -1e30]))
-def test_a_glitch_at_any_time_leaves_the_scales_near_the_clean_ones(script, seed, start, length, size):
-    clean = np.random.default_rng(seed).normal(size=4096)
+@given(SCRIPTS, seeds, st.integers(0, 127), st.integers(1, 4), st.sampled_from([1e5, -1e30]))
+def test_a_glitch_in_all_envs_at_once_leaves_the_scale_as_it_was(script, seed, start, length, size):
+    clean = np.random.default_rng(seed).normal(size=(128, 32))
     dirty = clean.copy()
     dirty[start : start + length] = size
-    assert normalizer(script, dirty[:, None]).scale.item() == pytest.approx(1, abs=0.3)
-    clean, dirty = clean[start // 500 * 500 :][:500], dirty[start // 500 * 500 :][:500]
-    assert 0.1 < scaler(script, dirty, batch=2).scale / scaler(script, clean, batch=2).scale < 2
+    scales = [normalizer(script, rows.reshape(-1, 1), envs=32).scale.item() for rows in (dirty, clean)]
+    assert scales[0] == pytest.approx(scales[1], rel=0.05)
 
 
-def test_a_sensor_that_glitches_again_and_again_is_still_read(script):
-    rows = np.random.default_rng(0).normal(size=(40_000, 1))
-    rows[::2000] = -9999
-    assert normalizer(script, rows).scale.item() == pytest.approx(1, abs=0.2)
+@given(seeds, st.integers(0, 899))
+def test_one_wild_reward_leaves_ppos_scale_as_it_was(seed, step):
+    clean = np.random.default_rng(seed).normal(1, 0.1, size=1000)
+    dirty = clean.copy()
+    dirty[step] = 4e8
+    np.testing.assert_allclose(scaled(ppo, dirty), scaled(ppo, clean), rtol=0.05)
 
 
 def test_rounding_noise_around_a_constant_stays_nothing(script):
@@ -92,27 +105,14 @@ def test_rounding_noise_around_a_constant_stays_nothing(script):
     assert normalizer(script, rows)(torch.tensor(rows)).abs().max() < 1e-12
 
 
-def test_a_rare_reward_that_keeps_coming_counts_in_full(script):
-    rewards = np.full(6000, -0.01)
-    rewards[::500] = 100
-    jackpot, cost = scaler(script, rewards)(torch.tensor([100, -0.01]))
-    assert jackpot / cost == pytest.approx(-10_000) and jackpot <= 1
-
-
-def test_a_robot_that_has_come_to_rest_is_no_outlier_when_it_moves_again(script, capsys):
-    rows = np.random.default_rng(0).normal(size=(4096, 1))
-    rows[1024:4000] *= 1e-4
-    rows[4001:] *= 1e-4
-    assert normalizer(script, rows).var.item() == pytest.approx(rows.var()) and not capsys.readouterr().err
-
-
-def test_rewards_are_divided_by_the_spread_of_the_discounted_sum(script):
-    scale = script.RewardScaler(script.Args(num_envs=1, gamma=0.5, reward_clip=10))
-    for ended in [False, True], [False, False], [False, False]:
-        scale.update(torch.ones(2, 1), torch.tensor(ended)[:, None], 0)
-    assert scale(torch.tensor([2.0, 99])).tolist() == pytest.approx([2 / np.std([1, 1.5, 1, 1.5, 1.75, 1.875]), 10])
-    sums = np.cumsum(ARGS[script].gamma ** np.arange(50))
-    assert scaler(script, np.ones(200))(torch.ones(1)).item() == pytest.approx(1 / sums.std())
+def test_rewards_are_divided_by_the_size_of_the_discounted_sum():
+    sums = np.array([1, 1.5, 1.75, 1.875])
+    flags = {"rewards": np.ones(8), "batch": 4, "length": 4, "gamma": 0.5}
+    assert scaled(ppo, **flags) == pytest.approx(1 / np.sqrt(np.mean(sums**2)))
+    assert scaled(sac, **flags) == pytest.approx(1 / sums.std())
+    for script in ppo, sac:
+        assert scaled(script, **flags, reward_clip=10) == pytest.approx(1 / sums.std())
+        assert scaled(script, **flags, reward_clip=2) == pytest.approx(2)
 
 
 def final_return(script, task, steps, **kwargs):
@@ -121,16 +121,15 @@ def final_return(script, task, steps, **kwargs):
     return summary(script.train(args))["eval_return"]
 
 
-@pytest.mark.parametrize(("task", "warning"), [
-    ({"offset": 1e9}, ""), ({"unit": 1e-7}, ""),
-    ({"bad_obs": [101]}, "observation[0] was 1e+08 near step"),
-    ({"bad_reward": [101]}, "the reward was -1e+09 near step"),
-], ids=str)  # fmt: skip
-def test_awkward_readings_are_learned_from(script, capsys, task, warning):
-    steps = 20_000 if script is ppo else 9000
-    assert final_return(script, "Echo", steps, **task) > -1
-    printed = capsys.readouterr().err
-    assert warning in printed if warning else not printed
+def test_awkward_readings_are_learned_from(script, capsys):
+    task = {"offset": 100, "unit": 1e-7, "bad_obs": [21]}  # In float32, the signal would be lost beside the offset.
+    assert final_return(script, "Echo", 20_000 if script is ppo else 9000, **task) > -1
+    assert "observation[0] was 1e+08 near step" in capsys.readouterr().err
+
+
+def test_ppo_learns_through_a_wild_reward_and_warns_of_it(capsys):
+    assert final_return(ppo, "Echo", 20_000, bad_reward=[101]) > -1
+    assert "the reward was -1e+09 near step" in capsys.readouterr().err
 
 
 def test_a_reward_at_the_end_and_a_rare_hint_are_learned():

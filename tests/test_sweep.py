@@ -8,14 +8,16 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import ENVIRON, ROOT, contents, episodes, python, same, saved_state, small, summary, words
+from helpers import ENVIRON, ROOT, contents, episodes, python, same, saved_state, small, summary, train, words
 from ray.cluster_utils import Cluster
 
 import ppo_continuous_action as ppo
-from onefile_rl import backends, cli
+from onefile_rl import cli
 from onefile_rl.errors import UserError
-from onefile_rl.grid import plan
-from onefile_rl.groups import find_runs, group_runs
+from onefile_rl.extras import memory
+from onefile_rl.reports.groups import find_runs, group_runs
+from onefile_rl.studies import backends
+from onefile_rl.studies.grid import plan
 
 # Stands in for a fork: the sweep may rely on flags and folders alone.
 STUB = """
@@ -101,7 +103,9 @@ def test_the_grid_covers_every_combination_in_folders_of_its_own():
         ["norm-obs=true,false"],
         ["env-kwargs", '{"a": "/", "b": 1}', '{"a": ":", "b": 1}'],
     ]
-    jobs = plan(Path("ppo-continuous-action"), Path("out"), ["m:a/B-v0", "C-v0"], ["1,2", "2"], vary, ["--gamma", "1"])
+    jobs = plan(
+        [Path("ppo-continuous-action")], Path("out"), ["m:a/B-v0", "C-v0"], ["1,2", "2"], vary, ["--gamma", "1"]
+    )
     assert len({job.folder for job in jobs}) == len({tuple(job.flags) for job in jobs}) == 32
     assert {job.folder.parent for job in jobs} == {Path("out").resolve()}
     assert jobs[2].flags == ["--env-id", "m:a/B-v0", "--seed", "1", "--env-kwargs", '{"a": "/", "b": 1}',
@@ -143,8 +147,8 @@ def test_a_failure_spares_the_rest_and_a_second_call_resumes_only_that():
 
 def test_an_interrupted_sweep_leaves_no_process_and_resumes_exactly(straight, tmp_path):
     sweep = start_and_hold(2, "out", "--jobs", "2")
-    os.killpg(sweep.pid, signal.SIGINT)
-    assert "Traceback" not in sweep.communicate()[0] and sweep.returncode == 130
+    os.killpg(sweep.pid, signal.SIGUSR1)  # As a scheduler sends it. The test on Ray sends Ctrl-C.
+    assert sweep.wait() == 128 + signal.SIGUSR1
     assert not processes_naming(tmp_path / "out") and not any(Path("out").glob("*/summary.json"))
     Path("hold").unlink()
     assert start("out").wait() == 0
@@ -198,7 +202,7 @@ def test_an_address_with_no_cluster_is_refused():
 
 
 def test_commas_within_lists_make_layers():
-    jobs = plan(Path(ppo.__file__), Path("out"), ["A-v0"], ["1"], [["hidden-sizes", "64,64", "256,256"]], [])
+    jobs = plan([Path(ppo.__file__)], Path("out"), ["A-v0"], ["1"], [["hidden-sizes", "64,64", "256,256"]], [])
     assert [job.flags[4:] for job in jobs] == [["--hidden-sizes", "64", "64"], ["--hidden-sizes", "256", "256"]]
 
 
@@ -235,3 +239,27 @@ def test_another_version_of_ray_gets_a_message(monkeypatch):
     monkeypatch.setattr("ray.init", mock.Mock(side_effect=RuntimeError("Version mismatch: 1.0")))
     with pytest.raises(UserError, match="same versions .* Version mismatch"):
         backends.connect_to_ray("auto")
+
+
+def test_several_scripts_run_on_the_same_seeds(capsys):
+    Path("fork.py").write_text(STUB)
+    for scripts in ["--script", ppo.__file__, "fork.py"], ["--script", ppo.__file__, "--script", "fork.py"]:
+        assert cli.run(["sweep", *scripts, "--seeds", "1", "2", "--out", "out", "--dry-run"]) == 0
+        folders = [line.rsplit("v5__")[-1] for line in capsys.readouterr().out.splitlines()[1:]]
+        assert folders == [f"script={name}__seed={seed}" for seed in "12" for name in (ppo.__name__, "fork")]
+
+
+def test_a_run_with_a_flag_is_not_taken_for_one_without():
+    train(ppo, env_id="Pendulum-v1", gamma=0.5, threads=1, run_dir="out/Pendulum-v1__seed=1")
+    shared = words({name: value for name, value in small(ppo).items() if name != "env_id"})
+    assert plan([Path(ppo.__file__)], Path("out"), ["Pendulum-v1"], ["1"], [], [*shared, "--gamma", "0.5"])
+    with pytest.raises(UserError, match="was run with --gamma"):
+        plan([Path(ppo.__file__)], Path("out"), ["Pendulum-v1"], ["1"], [], shared)
+
+
+def test_only_as_many_runs_start_as_fit_in_memory(monkeypatch):
+    monkeypatch.setenv("ONEFILE_RL_MEMORY_SHARES", "shares")
+    monkeypatch.setattr(memory, "memory_limit", lambda: 8e9)
+    first, _second = memory.wait_for_room(3e9), memory.wait_for_room(3e9)
+    monkeypatch.setattr(time, "sleep", pause := mock.Mock(side_effect=lambda _: first.close()))
+    assert memory.wait_for_room(3e9) and pause.call_count == 1

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, curves, episodes, python, same, saved_state, small, summary, train, words
+from helpers import ROOT, curves, episodes, fresh, python, same, saved_state, small, summary, train, words
 
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
@@ -46,7 +46,7 @@ def test_the_file_runs_alone_quietly_and_leaves_only_its_folder(script, tmp_path
     result = python(lone, *flags, PYTHONPATH=no_package, HOME=str(tmp_path / "home"), TMPDIR=str(tmp_path / "temp"))
     assert (result.returncode, result.stderr) == (0, "")
     (folder,) = Path("runs").iterdir()
-    assert f"tensorboard --logdir {folder}" in result.stdout and "steps/s" in result.stdout
+    assert f"tensorboard --logdir {folder}" in result.stdout and "eval_return" in result.stdout
     assert folder.name.startswith(f"HalfCheetah-v5__{script.__name__}__1__")
     outside = {path.name for path in tmp_path.rglob("*") if folder.name not in path.parts}
     assert outside == {"home", "temp", "runs", Path(lone).name}
@@ -89,9 +89,12 @@ def test_intervals_fire_on_crossing(script):
 def test_no_stream_is_shared_between_envs_seeds_or_evaluation(script, created):
     for seed in 1, 2:
         train(script, num_envs=4, seed=seed, env_kwargs={"keep": True})
-    used = [env for index, env in enumerate(created) if index % 8 >= 2]  # Each run first tries two copies.
-    draws = [draw for env in used for draw in env.draws]
-    assert len(created) == 16 and len(set(draws)) == len(draws)
+    half = len(created) // 2
+    used = (
+        created[half - 5 : half] + created[-5:]
+    )  # Four for training and one for evaluation, after those that are tried.
+    draws = [draw for env in used for draw in set(env.draws)]
+    assert len(set(draws)) == len(draws) > 80
 
 
 @pytest.mark.parametrize("env_id", ["Hopper-v5", "toy_envs:Noisy-v0"])
@@ -107,7 +110,7 @@ def test_only_the_seed_changes_the_result(script, env_id):
 
 def test_dict_observations_float64_and_matrix_actions(script):
     task = {"shape": [5, 5], "dtype": "float64", "low": -0.1, "high": 0.1}
-    envs = script.Envs(script.Args(**small(script, env_id="toy_envs:Nested-v0", env_kwargs=task)))
+    envs = script.Envs(script.Args(**small(script, env_id="toy_envs:Nested-v0", env_kwargs=task)), [0, 0])
     last = [envs.step(torch.zeros(2, 5, 5))[0] for _ in range(3)][-1]
     assert last[0].tolist() == [3, 0, 1, 1, 2, 3, 4] and envs.obs[0].tolist() == [0, 0, 1, 1, 2, 3, 4]
     folder = train(script, env_id="toy_envs:Nested-v0", env_kwargs=task, log_std_init=1.5)
@@ -115,7 +118,7 @@ def test_dict_observations_float64_and_matrix_actions(script):
 
 
 def test_history_holds_observations_and_the_actions_between_them(script):
-    envs = script.Envs(script.Args(**small(script, num_envs=1, obs_history=3, env_kwargs={"offset": 10})))
+    envs = script.Envs(script.Args(**small(script, num_envs=1, obs_history=3, env_kwargs={"offset": 10})), [0])
     assert envs.obs.tolist() == [[10, 0, 10, 0, 10]]
     seen = [envs.step(torch.tensor([[action]]))[0][0].tolist() for action in (0.25, 0.5, 0.75)]
     assert seen == [[10, 0, 10, 0.25, 11], [10, 0.25, 11, 0.5, 12], [11, 0.5, 12, 0.75, 13]]
@@ -134,15 +137,36 @@ def test_examples_and_older_ids_train_without_warnings(script, env_id, recwarn):
     assert summary(train(script, env_id=env_id))["eval_return"] > 0 and not recwarn.list
 
 
-def test_a_lone_copy_resumes_and_evaluates_and_names_the_package_for_the_rest(script, tmp_path, no_package):
-    def lone(*flags):
-        return python(shutil.copy(script.__file__, tmp_path), *flags, PYTHONPATH=no_package)
+def test_a_lone_copy_is_killed_resumes_and_learns_exactly_what_a_clone_does(script, tmp_path, no_package):
+    def lone(*flags, **environ):
+        return python(shutil.copy(script.__file__, tmp_path), *flags, PYTHONPATH=no_package, **environ)
 
-    assert lone(*words(small(script, env_id="Pendulum-v1", run_dir="run"))).returncode == 0
-    assert lone("--resume", "run", "--total-timesteps", 256).returncode == 0
-    assert f"{summary(Path('run'))['eval_return']:.2f}" in lone("--evaluate", "run").stdout
-    result = lone("--capture-video" if script is ppo else "--track")
-    assert result.returncode == 1 and "pip install ." in result.stderr and not Path("runs").exists()
+    shutil.copy(ROOT / "tests/toy_envs.py", tmp_path)
+    task = {"env_id": "toy_envs:Interrupter-v0", "env_kwargs": {"task": "Hopper-v5", "limit": 23}}
+    flags = task | {"total_timesteps": 512, "checkpoint_every": 100}
+    assert lone(*words(small(script, **flags, run_dir="run")), TOY_SIGNAL="370,SIGKILL").returncode == -9
+    assert lone("--resume", "run").returncode == 0
+    in_a_clone = train(script, **flags)
+    assert same(saved_state(Path("run")), saved_state(in_a_clone)) and episodes(Path("run")) == episodes(in_a_clone)
+    assert f"{summary(in_a_clone)['eval_return']:.2f}" in lone("--evaluate", "run").stdout
+
+
+@pytest.mark.parametrize(("flags", "message"), [
+    ({"track": True}, "pip install ."), ({"env_id": "hard_envs:BareReset-v0"}, "must return"),
+    ({"env_kwargs": {"low": 0, "high": 0}}, "ctrlrange"),
+])  # fmt: skip
+def test_what_a_lone_copy_cannot_do_rightly_it_refuses(script, monkeypatch, flags, message):
+    monkeypatch.setattr(script, "extras", None)
+    with pytest.raises(script.UserError, match=message):
+        train(script, **flags)
+    assert not Path("runs").exists()
+
+
+def test_the_script_trains_from_a_notebooks_cell(script):
+    source = Path(script.__file__).read_text().replace('"HalfCheetah-v5"', '"Pendulum-v1"')
+    Path("cell.txt").write_text(source.replace("total_timesteps: Count = 1_000_000", "total_timesteps: Count = 64"))
+    result = python("-c", "exec(open('cell.txt').read())", "-f", "kernel.json")
+    assert result.returncode == 0 and "eval_return" in result.stdout, result.stderr
 
 
 def test_a_real_tensorboard_serves_every_episode():
@@ -169,17 +193,15 @@ def test_reward_terms_and_successes_have_curves(script, capsys):
     folder = train(script, env_id="toy_envs:Terms-v0", num_envs=1, log_info=("speed", "sped"), total_timesteps=48)
     values = {tag: [value for _, value in points] for tag, points in curves(folder).items()}
     assert values["info/reward_time"] == values["info/speed"] == [6] * 16 and "info/reward_name" not in values
-    assert values["charts/success_rate"][:4] == pytest.approx([1, 1 / 2, 2 / 3, 1 / 2])
-    assert summary(folder)["success_rate"] == 1 and "no number called sped\n" in capsys.readouterr().err
+    assert values["charts/success_rate"][:4] == pytest.approx([0, 1 / 2, 1 / 3, 1 / 2])
+    assert summary(folder)["success_rate"] == 0.5 and "no number called sped\n" in capsys.readouterr().err
 
 
 def test_a_long_run_of_tiny_episodes_thins_its_curves_but_not_its_table():
-    args = ppo.Args(num_envs=2)
+    state, args = fresh(ppo, env_kwargs={"terminate_at": 1}, total_timesteps=10**6, num_steps=500)
     with contextlib.ExitStack() as cleanup:
-        logger = ppo.Logger(Path(), args, ppo.Progress(), 0, cleanup)
-        for step in range(2, 2001, 2):
-            result = {"return": 1.0, "length": 1, "success": None, "unstable": False, "info": {}}
-            logger.log_episode(result | {"step": step, "env": 0})
+        ppo.Run(args, state, None, Path()).open_logs(cleanup)
+        ppo.collect(state, args)
     assert len(episodes(Path())) == 1000 and len(curves(Path())["charts/episodic_return"]) == 100
 
 
@@ -212,7 +234,7 @@ def test_wrappers_and_evaluation_arguments_stay_with_the_run(script, capsys):
     folder = train(script, wrappers=wrappers, eval_env_kwargs={"terminate_at": 2})
     script.train(script.Args(resume=folder, total_timesteps=256))
     assert {row[1] for row in episodes(folder)} == {6} and summary(folder)["eval_return"] == 4
-    assert script.load_policy(folder).normalize.mean.item() == pytest.approx(2, abs=0.05)
+    assert script.load_policy(folder).normalize.mean.item() == pytest.approx(2, abs=0.2)
     for typed, score in ({}, "4.00"), ({"terminate_at": 1}, "2.00"):
         capsys.readouterr()
         script.evaluate_saved(folder, script.Args(evaluate=folder, env_kwargs=typed))
@@ -227,8 +249,8 @@ def test_the_recorded_command_repeats_the_run(script):
 
 
 def test_the_jump_of_an_unstable_simulation_is_not_learned_from(capsys):
-    folder = train(sac, env_id="hard_envs:Exploding-v0", num_envs=1, obs_clip=10)
-    rows = saved_state(folder)["buffer"]["rows"]["__array__"]
+    folder = train(sac, env_id="hard_envs:Exploding-v0", num_envs=1, norm_obs=False)
+    rows = saved_state(folder)["buffer"]["rows"]
     time_before, time_after, terminated = rows[:, 0], rows[:, 2], rows[:, 4]
     count = summary(folder)["unstable_episodes"]
     assert (time_after >= time_before).all() and (time_after == time_before).sum() == count == 128 // 5

@@ -9,7 +9,7 @@ from helpers import ENVIRON, python
 
 from onefile_rl import cli
 from onefile_rl.errors import UserError
-from onefile_rl.tune import compare
+from onefile_rl.studies.tune import compare, may_begin
 
 # Stands in for a fork. Its return peaks at --x 3, except on Luck-v0, where only the search's seed rewards --x.
 STUB = """
@@ -88,3 +88,8 @@ def test_mistakes_get_a_message_and_no_folder(typed, message):
     with pytest.raises(UserError, match=message):
         cli.run(command(*typed.split())[2:])
     assert not Path("out").exists()
+
+
+def test_with_many_slots_most_trials_still_follow_earlier_results():
+    assert all(may_begin(number, running=number) for number in range(8))
+    assert not may_begin(8, running=1) and may_begin(12, running=4) and not may_begin(13, running=5)

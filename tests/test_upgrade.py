@@ -1,101 +1,97 @@
-"""What earlier releases stored, and forks of them, must keep working."""
+"""A run folder that a release stored opens whole."""
 
-import gzip
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, contents, episodes, python, same, saved_state, small, summary, train, words
+from helpers import ROOT, contents, episodes, same, saved_state, summary
 
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
 from onefile_rl import cli
 
-OLD_SCALING = {"ppo": {"obs_clip": 3, "reward_clip": 10}, "sac": {"obs_clip": 10, "reward_clip": 10}}
+STORED = sorted((ROOT / "tests/fixtures").glob("format-*/*"))
 
 
-def released(script, name=None):
-    path = Path("old", name or Path(script.__file__).name)
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(gzip.decompress((ROOT / f"tests/fixtures/release-0.1/{script.__name__}.py.gz").read_bytes()))
-    return path
+def copied(stored):
+    return {"ppo": ppo, "sac": sac}[stored.name[:3]], Path(shutil.copytree(ROOT / "tests/fixtures" / stored, "run"))
 
 
-def evaluated(script, folder, capsys):
-    capsys.readouterr()
+def flags_of(script, folder):
+    return script.read_run_file(folder / "config.json")["args"]
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_run_scores_the_same_exports_and_trains_on(stored, capsys):
+    script, folder = copied(stored)
+    before, rows, files, flags = summary(folder), episodes(folder), contents(folder), flags_of(script, folder)
     script.evaluate_saved(folder, script.Args(evaluate=folder))
-    printed = capsys.readouterr()
-    return float(printed.out.split("eval_return")[1].split()[0]), printed.err
-
-
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/fixtures").glob("format-*/*")), ids=lambda path: path.name)
-def test_stored_runs_of_every_format_open(stored, capsys):
-    script, folder = {"ppo": ppo, "sac": sac}[stored.name], Path(shutil.copytree(stored, "run"))
-    before, rows, files = summary(folder), episodes(folder), contents(folder)
-    assert evaluated(script, folder, capsys) == (pytest.approx(before["eval_return"], rel=1e-3), "")
-    assert script.load_policy(folder, best=True)(torch.zeros(1, 7)).shape == (1, 1) and contents(folder) == files
+    score = float(capsys.readouterr().out.split("eval_return")[1].split()[0])
+    assert score == pytest.approx(before["eval_return"], rel=1e-3)
+    assert cli.run(["export", str(folder), "--best", "--out", "policy.pt2"]) == 0 and contents(folder) == files
     script.train(script.Args(resume=folder, total_timesteps=2 * before["global_step"]))
     assert episodes(folder)[: len(rows)] == rows and len(episodes(folder)) > len(rows) > 0
+    assert capsys.readouterr().err == ""  # So its episodes went on where they stood.
+    assert flags_of(script, folder).items() >= (flags | {"total_timesteps": 2 * before["global_step"]}).items()
+    assert json.loads((folder / "evaluation.json").read_text())["best_return"] >= before["eval_return"]
+    assert summary(folder / f"finished-at-{before['global_step']}") == before
+
+
+def restored(stored):
+    """The state that was stored, and the present one that holds it before any further step."""
+    script, folder = copied(Path(stored))
+    old = saved_state(folder)
+    (folder / "summary.json").unlink()
+    return old, saved_state(script.train(script.Args(resume=folder)))
+
+
+def test_each_of_ppos_weights_keeps_its_own_moments_and_bases():
+    old, new = restored("format-4/ppo")
+    # The agent is log_std, the actor's four and the critic's six. Adam had log_std and the critic first.
+    for now, then in enumerate([0, 7, 8, 9, 10, 1, 2, 3, 4, 5, 6]):
+        assert same(new["optimizer"]["state"][now], old["optimizer"]["state"][then])
+    assert same([new["soap"][index] for index in range(16)], [old["soap"][index ^ 4] for index in range(16)])
+    assert new["scale_rewards"]["sizes"].eq(1 / old["agent"]["scale_reward.scale"]).all()
+
+
+@pytest.mark.parametrize("version", [1, 4])
+def test_sac_keeps_its_replay_networks_and_optimisers(version):
+    old, new = restored(f"format-{version}/sac")
+    for name in "rows", "priorities":
+        assert same(new["buffer"][name], old["buffer"][name]["__array__"])
+    for name in "critics", "targets", "log_alpha", "updates":
+        assert same(new[name], old[name])
+    assert same(new["critic_optimizer"]["state"], old["critic_optimizer"]["state"])
+    assert new["scale_rewards"]["statistics.scale"] == old["agent"]["scale_reward.scale"]
+
+
+def test_a_rule_becomes_the_value_that_it_had_come_to():
+    flags = flags_of(ppo, ROOT / "tests/fixtures/format-4/ppo")
+    assert (flags["gamma"], flags["gae_lambda"]) == (1 - 0.1 / 200, 0.95)
+    _, folder = copied(Path("format-4/sac"))
+    checkpoint, config = torch.load(folder / "checkpoint.pt"), json.loads((folder / "config.json").read_text())
+    checkpoint["state"]["horizon"]["gamma"] = 0.995
+    checkpoint["state"]["agent"]["scale_reward.scale"].fill_(0.25)
+    config["args"] |= {"autotune": False, "raw_alpha": False, "alpha": 0.01}
+    torch.save(checkpoint, folder / "checkpoint.pt")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert (flags_of(sac, folder)["gamma"], flags_of(sac, folder)["alpha"]) == (0.995, 0.04)
 
 
 def test_a_run_from_before_a_flag_existed_goes_on_without_it():
-    folder = Path(shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", "run"))
-    ppo.train(ppo.Args(resume=folder, total_timesteps=512))
-    args = ppo.saved_args(folder, ppo.Args(), set())
-    assert (args.activation, args.critic_layer_norm, args.weight_decay, args.obs_clip) == ("tanh", False, 0, 10)
-    with pytest.raises(ppo.UserError, match="--weight-decay 0.2 contradicts"):
-        ppo.train(ppo.Args(resume=folder, weight_decay=0.2))
+    flags = flags_of(ppo, ROOT / "tests/fixtures/format-1/ppo")
+    assert [flags[name] for name in ("activation", "soap", "weight_decay", "obs_clip")] == ["tanh", False, 0, 10]
+    assert flags_of(sac, ROOT / "tests/fixtures/format-1/sac")["recency"] == 0
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
-def test_an_older_sac_run_keeps_adam_and_uniform_replay(version):
-    args = sac.saved_args(ROOT / f"tests/fixtures/format-{version}/sac", sac.Args(), set())
-    assert (args.soap, args.recency) == (False, 0)
-
-
-def test_a_run_of_the_last_release_goes_on_exactly_as_it_would_have(script, capsys):
-    flags = small(script, env_id="Hopper-v5", obs_history=2, anneal_lr=False, total_timesteps=256)
-    flags |= {"autotune": False, "alpha": 0.003} if script is sac else {}
-    for name, steps in ("half", 256), ("whole", 512):
-        assert python(released(script), *words(flags | {"run_dir": name, "total_timesteps": steps})).returncode == 0
-    assert evaluated(script, Path("half"), capsys) == (round(summary(Path("half"))["eval_return"], 2), "")
-    resumed = script.train(script.Args(resume="half", total_timesteps=512))
-    fresh = script.train(script.Args(**script.saved_flags(resumed)))
-    assert script.saved_flags(resumed).items() >= OLD_SCALING[script.ALGORITHM].items()
-    for folder in resumed, fresh:
-        assert episodes(folder) == episodes(Path("whole"))
-        assert same(*(saved_state(path)["agent"]["actor.0.weight"] for path in (folder, Path("whole"))))
-
-
-def test_the_changelogs_flags_bring_back_the_last_releases_default(script):
-    rows = [
-        row
-        for row in (ROOT / "CHANGELOG.md").read_text().splitlines()
-        if f"{script.ALGORITHM.upper()}'s default" in row
-    ]
-    flags = small(script, env_id="Hopper-v5", total_timesteps=256)
-    flags.pop("update_epochs", None)
-    assert python(released(script), *words(flags | {"run_dir": "old-run"})).returncode == 0
-    upgrade_step = rows[0].split("`")[-2].split() + words(OLD_SCALING[script.ALGORITHM])
-    assert episodes(script.train(script.parse_args(words(flags) + upgrade_step))) == episodes(Path("old-run"))
-
-
-def test_the_reference_preset_gives_the_last_releases_episodes(script):
-    flags = {"env_id": "Hopper-v5", "preset": "reference", "total_timesteps": 256}
-    assert python(released(script), *words(small(script, run_dir="run", **flags))).returncode == 0
-    assert episodes(train(script, **flags)) == episodes(Path("run"))
-
-
-def test_a_fork_of_the_last_release_is_swept_reported_and_exported(capsys):
-    fork = released(ppo, "fork.py")
-    wrapped = "return gym.wrappers.ClipAction(gym.make(args.env_id, **args.env_kwargs | kwargs))\n#"
-    fork.write_text(fork.read_text().replace("return gym.make(args.env_id,", wrapped))
-    flags = ["--script", fork, "--out", "out", "--env-ids", "Pendulum-v1", "--", "--total-timesteps", 64]
-    assert python("-m", "onefile_rl", "sweep", *flags).returncode == 0
-    folder = Path("out/Pendulum-v1__seed=1")
-    assert (
-        cli.run(["report", "out"]) == cli.run(["export", str(folder), "--format", "torch", "--script", str(fork)]) == 0
-    )
-    printed = capsys.readouterr().out
-    assert "| fork | 1 seed |" in printed and "must first pass through ClipAction" in printed
+def test_an_old_table_that_a_spreadsheet_saved_keeps_its_numbers_or_is_refused():
+    _, folder = copied(Path("format-4/ppo"))
+    (folder / "episodes.csv").write_text("global_step,return,length,seconds\n400,,200,0.5\n")
+    before = contents(folder)
+    with pytest.raises(ppo.UserError, match="cannot read .*episodes.csv.*Mend it"):
+        ppo.train(ppo.Args(resume=folder, total_timesteps=512))
+    assert contents(folder).items() >= before.items()
+    (folder / "episodes.csv").write_text('global_step, return,length,seconds\n400,"-1,200",200,0.5\n')
+    assert episodes(ppo.train(ppo.Args(resume=folder, total_timesteps=512)))[0] == (400, -1200, 200)

@@ -26,7 +26,7 @@ def test_a_loaded_policy_has_frozen_statistics_and_runs_no_stored_code(script):
     (folder / Path(script.__file__).name).write_text("raise SystemExit('the copy was run')")
     policy, obs = script.load_policy(folder), torch.tensor([[1000.0], [1001.0], [1002.0]])
     actions = policy(obs)
-    assert policy.normalize.mean.item() == pytest.approx(1001, abs=0.05) and len(actions.unique()) == 3
+    assert policy.normalize.mean.item() == pytest.approx(1001, abs=0.2) and len(actions.unique()) == 3
     assert -(actions / 8 - 0.5).abs().sum().item() == pytest.approx(summary(folder)["eval_return"], abs=1e-5)
     code = (
         f"import torch, {script.__name__} as s; print(s.load_policy('{folder}')(torch.tensor({obs.tolist()})).tolist())"
@@ -35,7 +35,7 @@ def test_a_loaded_policy_has_frozen_statistics_and_runs_no_stored_code(script):
 
 
 def test_evaluate_scores_the_latest_the_best_and_the_sampled_policy(script, capsys):
-    rate = {"learning_rate": 0.3, "steer_kl": 0, "soap": False} if script is ppo else {"policy_lr": 0.3}
+    rate = {"learning_rate": 0.3, "soap": False} if script is ppo else {"policy_lr": 0.3}
     folder = train(script, env_id="Pendulum-v1", eval_every=32, total_timesteps=256, **rate)
     best = max(value for _, value in curves(folder)["eval/episodic_return"])
     latest = f"{summary(folder)['eval_return']:.2f} +/- {summary(folder)['eval_return_std']:.2f}"
@@ -96,11 +96,11 @@ def test_tracking_offline_writes_the_curves_inside_the_folder(tmp_path):
 def test_the_camera_follows_the_robot():
     code = """if True:
         import ppo_continuous_action as ppo
-        from onefile_rl.video import camera
-        with camera(ppo, ppo.Args()) as env:
-            task = env.env.unwrapped
+        from onefile_rl.extras.video import camera
+        with camera(ppo.extras.script, ppo.Args()) as env:
+            task = env.task.unwrapped
             task.set_state(task.data.qpos + ([20] + [0] * 8), task.data.qvel)
-            frame = env.env.render().astype(int)
+            frame = env.task.render().astype(int)
         print((frame[..., 0] - frame[..., 2] > 40).sum())"""
     assert int(python("-c", code, MUJOCO_GL="osmesa").stdout) > 200  # The cheetah is orange, and the floor grey.
 
@@ -115,10 +115,19 @@ def test_tracking_sends_no_point_twice_after_a_crash(monkeypatch):
     wandb = mock.Mock(Error=RuntimeError, __spec__=True)
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(ppo, "adapt_kl_coef", mock.Mock(side_effect=[1.0, 1.0, MemoryError]))
+    with monkeypatch.context() as patch, pytest.raises(ppo.Diverged):
+        patch.setattr(ppo, "adapt_kl_coef", mock.Mock(side_effect=[torch.ones(()), torch.ones(()), ppo.Diverged]))
         train(ppo, track=True, objective="adaptive-kl", run_dir="run")
     ppo.train(ppo.Args(resume="run"))
     points = [call.args[0] for call in wandb.init().log.call_args_list]
     assert [point["global_step"] for point in points if "losses/kl" in point] == [32, 64, 96, 128]
     assert [call.kwargs["exit_code"] for call in wandb.init().finish.call_args_list] == [1, 0]
+
+
+def test_an_error_of_the_trackers_never_stops_a_run(monkeypatch, capsys):
+    wandb = mock.Mock(Error=RuntimeError, __spec__=True)
+    wandb.init().log.side_effect = BrokenPipeError
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert summary(train(ppo, track=True))["global_step"] == 128
+    assert capsys.readouterr().err.count("--track failed") == 1

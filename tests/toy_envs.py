@@ -81,6 +81,11 @@ class Noisy(Counter):
         return super().observe() + np.float32(time.perf_counter() % 1 if self.clock else np.random.random())
 
 
+def is_under_way():
+    """Whether a run is catching signals. Before that, the task is only being tried."""
+    return signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+
+
 class Interrupter(gym.Wrapper):
     """A real task. With TOY_SIGNAL=step,NAME,... in the environment, it sends those signals to its own process."""
 
@@ -90,10 +95,10 @@ class Interrupter(gym.Wrapper):
         super().__init__(gym.wrappers.TimeLimit(gym.make(task).unwrapped, limit))
 
     def step(self, action):
-        Interrupter.steps += 1
+        Interrupter.steps += is_under_way()
         at, *names = os.environ.get("TOY_SIGNAL", "0").split(",")
         for name in names if Interrupter.steps == int(at) else []:
-            signal.raise_signal(getattr(signal, name))
+            time.sleep(1.1) if name == "wait" else signal.raise_signal(getattr(signal, name))
         return super().step(action)
 
 
@@ -115,31 +120,19 @@ class Terms(Counter):
         return *result, info
 
 
-class Fading(Counter):
-    """Pays less with every step."""
-
-    def step(self, action):
-        obs, _, *rest = super().step(action)
-        return obs, 1 / self.t, *rest
-
-
-class Rocking(Counter):
-    """Takes back at every other step what it has just paid."""
-
-    def step(self, action):
-        obs, _, *rest = super().step(action)
-        return obs, (-1.0) ** self.t, *rest
-
-
 def pay_double(env):
     return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+
+def repeat_four_times(env):
+    return gym.wrappers.RepeatAction(env, 4)
 
 
 def broken(*_):
     raise KeyError("a bug in the user's constructor")
 
 
-for kind in Counter, Aim, Nested, Pictures, Noisy, Terms, Fading, Rocking:
+for kind in Counter, Aim, Nested, Pictures, Noisy, Terms:
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=3)
 gym.register("toys/Counter-v0", Counter, max_episode_steps=3)
 gym.register("Endless-v0", Counter)

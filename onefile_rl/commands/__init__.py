@@ -1,0 +1,1 @@
+"""`check`, `play` and `export`, which import a script. It may import `runs` and `extras`."""

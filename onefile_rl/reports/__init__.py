@@ -1,0 +1,1 @@
+"""`report`: grouping runs, their statistics and their plots. It may import `runs`."""
