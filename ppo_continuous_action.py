@@ -101,6 +101,7 @@ class Args:
     update_epochs: Size = 4  # Passes over each rollout.
     target_kl: Positive | None = None  # Skip the remaining epochs once one ends with an approximate KL above this.
     learning_rate: NonNegative = 1e-3  # Adam's step size.
+    actor_lr_factor: NonNegative = 3.0  # The actor's is this many times the critic's and log_std's.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
     soap: bool = True  # Take Adam's steps in the eigenbasis of each weight matrix's gradients.
     weight_decay: NonNegative = 0.2  # Each step multiplies the weight matrices by 1 - this x the learning rate.
@@ -185,6 +186,7 @@ REFERENCE = {  # --preset reference
     "num_minibatches": 32,
     "update_epochs": 10,
     "learning_rate": 3e-4,
+    "actor_lr_factor": 1.0,
     "soap": False,
     "weight_decay": 0.0,
     "hidden_sizes": (64, 64),
@@ -389,7 +391,9 @@ class RewardScaler(nn.Module):
         if not rewards.any():
             return rewards
         self.sizes = self.sizes.roll(1)
-        self.sizes[0] = sums.square().mean().sqrt()
+        self.sizes[0] = (
+            sums.square().mean().sqrt() / 3
+        )  # Values near 3 stand clear of the jitter of the critic's steps.
         return rewards / self.sizes.nanmedian()
 
 
@@ -529,8 +533,8 @@ class Soap:
 
     def __init__(self, adam: torch.optim.Optimizer, enabled: bool) -> None:
         self.adam = adam
-        matrices = [weight for weight in adam.param_groups[0]["params"] if enabled and weight.dim() == 2]
-        self.weights = [weight for weight in matrices if max(weight.shape) <= 512]
+        weights = [weight for group in adam.param_groups for weight in group["params"]]
+        self.weights = [weight for weight in weights if enabled and weight.dim() == 2 and max(weight.shape) <= 512]
         self.moments = [[weight.new_zeros(size, size) for size in weight.shape] for weight in self.weights]
         self.bases = [[torch.eye(size).to(weight) for size in weight.shape] for weight in self.weights]
 
@@ -656,16 +660,17 @@ def total_loss(agent: Agent, batch: Batch, kl_coef: Tensor, args: Args) -> tuple
 
 def gradient_step(state: TrainState, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """One step down the loss of one minibatch.  -> ratios [B], the parts worth logging"""
-    group = state.optimizer.param_groups[0]
+    others, actor = state.optimizer.param_groups
     loss, ratio, parts = total_loss(state.agent, batch, state.kl_coef, args)
     state.optimizer.zero_grad()
     loss.backward()
     if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(group["params"], args.max_grad_norm, foreach=not args.compile)
+        nn.utils.clip_grad_norm_(others["params"] + actor["params"], args.max_grad_norm, foreach=not args.compile)
     state.soap.step()  # With --no-soap, this is the optimiser's own step.
-    for weight in group["params"]:  # AdamW's decay would be turned by SOAP's bases.
-        if args.weight_decay and weight.dim() == 2 and weight.grad is not None:
-            weight.detach().mul_(1 - args.weight_decay * group["lr"])
+    for group in (others, actor) if args.weight_decay else ():  # AdamW's decay would be turned by SOAP's bases.
+        for weight in group["params"]:
+            if weight.dim() == 2 and weight.grad is not None:  # Not biases or log_std, nor what is frozen.
+                weight.detach().mul_(1 - args.weight_decay * group["lr"])
     return ratio, {name: part.detach() for name, part in parts.items()}
 
 
@@ -738,7 +743,10 @@ class TrainState:
         self.agent = Agent(args, spaces).to(device).eval()
         self.scale_rewards = RewardScaler(args).to(device)
         betas = (0.9, 0.99 if args.soap else 0.999)  # Under SOAP, Adam must forget as fast as the bases change.
-        self.optimizer = torch.optim.Adam(self.agent.parameters(), args.learning_rate, betas, eps=1e-5, fused=True)
+        actor = [*self.agent.trunk.parameters(), *self.agent.actor.parameters()]
+        others = [weight for weight in self.agent.parameters() if weight not in set(actor)]  # The critic, and log_std.
+        self.optimizer = torch.optim.Adam(others, args.learning_rate, betas, eps=1e-5, fused=True)
+        self.optimizer.add_param_group({"params": actor})
         self.soap = Soap(self.optimizer, enabled=args.soap)
         self.noise = torch.zeros(args.num_envs, len(spaces.low), dtype=torch.float32, device=device)
         self.kl_coef = torch.tensor(args.kl_coef, dtype=torch.float32, device=device)  # A float would recompile.
@@ -756,12 +764,14 @@ def train(args: Args) -> Path:
         tqdm.write(f"gamma {args.gamma:g}, lambda {args.gae_lambda:g}, {args.num_envs} envs x {args.num_steps} steps")
         while envs.global_step < args.budget:
             remaining = 1 - envs.global_step / args.budget if args.anneal_lr else 1
-            rate = args.learning_rate * remaining
-            if args.init_from and not state.optimizer.state:  # Adam's first, blind steps would wreck a trained policy.
-                rate = 0.0
-            state.optimizer.param_groups[0]["lr"] = rate
+            others, actor = state.optimizer.param_groups
+            others["lr"] = args.learning_rate * remaining
+            actor["lr"] = others["lr"] * args.actor_lr_factor
+            if args.init_from and not state.optimizer.state:  # Adam's first, blind steps would wreck a trained actor.
+                actor["lr"] = 0.0
             rollout = collect(state, args)
-            run.log({"charts/learning_rate": rate, "charts/actor_learning_rate": rate, "charts/gamma": args.gamma})
+            run.log({"charts/learning_rate": others["lr"], "charts/actor_learning_rate": actor["lr"]})
+            run.log({"charts/gamma": args.gamma})
             # Before any reward, advantages are the critic's noise, which normalising turns into full-size steps.
             state.rewarded |= bool(rollout.rewards.any())
             if state.rewarded or not args.wait_for_reward:

@@ -54,10 +54,11 @@ def test_fine_tuning_starts_from_the_sources_networks_and_flags(script):
 
 
 @pytest.mark.parametrize("rollouts", [1, 2])
-def test_ppos_first_update_in_fine_tuning_only_warms_the_optimiser_up(rollouts):
+def test_ppo_fine_tunes_the_critic_for_one_update_before_the_actor(rollouts):
     source = train(ppo, env_id="Pendulum-v1")
     tuned = ppo.train(ppo.Args(init_from=source, total_timesteps=32 * rollouts, eval_episodes=0))
     old, new = saved_state(source)["agent"], saved_state(tuned)["agent"]
+    assert not same(old["critic.0.weight"], new["critic.0.weight"])
     assert same(old["actor.0.weight"], new["actor.0.weight"]) == (rollouts == 1)
 
 

@@ -263,8 +263,8 @@ def test_a_budget_below_one_rollout_trains_and_says_the_real_total(capsys):
 
 def test_the_learning_rate_falls_over_the_budget():
     logged = curves(train(ppo, learning_rate=0.04, objective="fixed-kl", kl_coef=3))
-    for tag in "charts/learning_rate", "charts/actor_learning_rate":
-        assert [value for _, value in logged[tag]] == pytest.approx([0.04, 0.03, 0.02, 0.01])
+    for tag, factor in ("charts/learning_rate", 1), ("charts/actor_learning_rate", 3):
+        assert [value / factor for _, value in logged[tag]] == pytest.approx([0.04, 0.03, 0.02, 0.01])
 
 
 @pytest.mark.parametrize("envs", [1, 4, 64])

@@ -108,7 +108,7 @@ def test_rounding_noise_around_a_constant_stays_nothing(script):
 def test_rewards_are_divided_by_the_size_of_the_discounted_sum():
     sums = np.array([1, 1.5, 1.75, 1.875])
     flags = {"rewards": np.ones(8), "batch": 4, "length": 4, "gamma": 0.5}
-    assert scaled(ppo, **flags) == pytest.approx(1 / np.sqrt(np.mean(sums**2)))
+    assert scaled(ppo, **flags) == pytest.approx(3 / np.sqrt(np.mean(sums**2)))
     assert scaled(sac, **flags) == pytest.approx(1 / sums.std())
     for script in ppo, sac:
         assert scaled(script, **flags, reward_clip=10) == pytest.approx(1 / sums.std())

@@ -47,13 +47,14 @@ def restored(stored):
     return old, saved_state(script.train(script.Args(resume=folder)))
 
 
-def test_each_of_ppos_weights_keeps_its_own_moments_and_bases():
-    old, new = restored("format-4/ppo")
-    # The agent is log_std, the actor's four and the critic's six. Adam had log_std and the critic first.
-    for now, then in enumerate([0, 7, 8, 9, 10, 1, 2, 3, 4, 5, 6]):
+@pytest.mark.parametrize(("version", "order"), [(1, [0, 5, 6, 7, 8, 1, 2, 3, 4]), (4, range(11))])
+def test_each_of_ppos_weights_keeps_its_own_moments_and_bases(version, order):
+    """Format 1 numbered log_std, the actor's four and the critic's four. Now the actor's come last."""
+    old, new = restored(f"format-{version}/ppo")
+    for now, then in enumerate(order):
         assert same(new["optimizer"]["state"][now], old["optimizer"]["state"][then])
-    assert same([new["soap"][index] for index in range(16)], [old["soap"][index ^ 4] for index in range(16)])
-    assert new["scale_rewards"]["sizes"].eq(1 / old["agent"]["scale_reward.scale"]).all()
+    assert same(new["soap"], old.get("soap", {}))
+    assert new["scale_rewards"]["sizes"].eq(1 / old["agent"]["scale_reward.scale"].double()).all()
 
 
 @pytest.mark.parametrize("version", [1, 4])
@@ -69,7 +70,7 @@ def test_sac_keeps_its_replay_networks_and_optimisers(version):
 
 def test_a_rule_becomes_the_value_that_it_had_come_to():
     flags = flags_of(ppo, ROOT / "tests/fixtures/format-4/ppo")
-    assert (flags["gamma"], flags["gae_lambda"]) == (1 - 0.1 / 200, 0.95)
+    assert (flags["gamma"], flags["gae_lambda"], flags["actor_lr_factor"]) == (1 - 0.1 / 200, 0.95, 3)
     _, folder = copied(Path("format-4/sac"))
     checkpoint, config = torch.load(folder / "checkpoint.pt"), json.loads((folder / "config.json").read_text())
     checkpoint["state"]["horizon"]["gamma"] = 0.995

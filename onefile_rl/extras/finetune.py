@@ -41,8 +41,8 @@ def load_networks(script: Script, args: Flags, source: Path, state: State) -> No
         )
     saved_flags = script.read_run_file(source / "config.json")["args"]
     try:  # The same weights under another activation would be another policy. Another clip changes only outliers.
-        same_clip = {name: saved_flags[name] for name in saved_flags.keys() & {"obs_clip"}}
-        script.rebuild_policy(checkpoint["policy"], script.args(**args.given | same_clip))
+        as_saved = {name: saved_flags[name] for name in saved_flags.keys() & {"obs_clip", "num_envs"}}
+        script.rebuild_policy(checkpoint["policy"], script.args(**args.given | as_saved))
         for name, live in vars(state).items():
             saved = checkpoint["state"].get(name)
             if isinstance(live, nn.Module) and saved and list(live.parameters()):

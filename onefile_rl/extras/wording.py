@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import pkgutil
+import select
 import signal
 import sys
 import threading
@@ -83,7 +84,11 @@ def quiet_endings(user_error: type[ValueError]) -> Iterator[None]:
 
 def stdout_is_gone() -> bool:
     try:
-        print(end="", flush=True)
+        sys.stdout.flush()
+        if hasattr(select, "poll"):
+            (watch := select.poll()).register(1, select.POLLERR | select.POLLHUP)
+            if watch.poll(0):
+                raise BrokenPipeError
     except OSError:
         silence(sys.stdout)
         return True

@@ -64,6 +64,7 @@ def upgrade_config(config: JsonObject, folder: Path) -> JsonObject:
     state = checkpoint["state"] if checkpoint else {}
     horizon = state.get("horizon", {})
     if config["algorithm"] == "ppo":
+        flags["actor_lr_factor"] = state.get("boost", 1.0) if flags.get("steer_kl") else 1.0
         if horizon.get("is_long"):
             flags["gamma"] = 1 - 0.1 / horizon["limit"]
         if flags["gae_lambda"] is None:
@@ -121,19 +122,13 @@ def upgrade_envs(envs: JsonObject) -> JsonObject:
     return {"global_step": envs["global_step"], "episodes_ended": ended, "episodes": episodes}
 
 
-def join_groups(state: JsonObject) -> None:
-    """Format 4 gave PPO's actor a second group of Adam's. Now the weights are one group, in the agent's own order."""
-    adam, agent = state["optimizer"], state["agent"]
-    names = [name for name in agent if not name.startswith(SCALERS)]
-    old_order = sorted(names, key=lambda name: name.startswith(("trunk.", "actor.")))
-    adam["state"] = {names.index(old_order[index]): moments for index, moments in adam["state"].items()}
-    adam["param_groups"] = [adam["param_groups"][0] | {"params": list(range(len(names)))}]
-    if soap := state["soap"]:  # Two moments for each matrix, and then two bases for each.
-        old, new = (
-            [n for n in order if agent[n].dim() == 2 and max(agent[n].shape) <= 512] for order in (old_order, names)
-        )
-        places = [half + 2 * old.index(name) + side for half in (0, len(soap) // 2) for name in new for side in (0, 1)]
-        state["soap"] = {index: soap[place] for index, place in enumerate(places)}
+def split_off_the_actor(state: JsonObject) -> None:
+    """PPO's Adam had one group, which numbered the weights in the agent's order. Now the actor has its own."""
+    (group,) = state["optimizer"]["param_groups"]
+    names = dict(zip(group["params"], state["agent"], strict=False))
+    actor = [index for index, name in names.items() if name.startswith(("trunk.", "actor."))]
+    others = [index for index in names if index not in actor]
+    state["optimizer"]["param_groups"] = [group | {"params": others}, group | {"params": actor}]
 
 
 def upgrade_buffer(buffer: JsonObject, obs_dim: int) -> JsonObject:
@@ -159,8 +154,8 @@ def upgrade_checkpoint(checkpoint: JsonObject, folder: Path) -> JsonObject:
     state = {name: value for name, value in checkpoint["state"].items() if name not in gone}
     if algorithm == "ppo":
         state["kl_coef"] = torch.tensor(state["kl_coef"], dtype=torch.float32)
-        if checkpoint["format_version"] == 4:
-            join_groups(state)
+        if checkpoint["format_version"] == 1:
+            split_off_the_actor(state)
     else:
         state["buffer"] = upgrade_buffer(state["buffer"], policy["spaces"][0])
         state["losses"].pop("alpha", None)
