@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "filelock>=3.24.2", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.3,<4.3", "numpy>=2.2",
+#   "filelock>=4.7", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.3,<4.3", "numpy>=2.2",
 #   "tensorboard>=2.22", "torch>=2.13", "tqdm>=4.67", "tyro>=1.0.17,<2",
 # ]
 # ///

@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "filelock>=3.24.2", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.3,<4.3", "numpy>=2.2",
+#   "filelock>=4.7", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.3,<4.3", "numpy>=2.2",
 #   "tensorboard>=2.22", "torch>=2.13", "tqdm>=4.67", "tyro>=1.0.17,<2",
 # ]
 # ///
@@ -723,15 +723,18 @@ class Soap:
 def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
     """Uniform, but env i redraws dimension i mod A only with probability 1 / hold.  [N, A], [N] -> [N, A]
 
-    A held push explores further than independent ones, which cancel. Holding every dimension would tip a robot over.
+    A held push explores further than independent ones, which cancel, and in envs 1, 3, 5... it is at full strength.
+    Holding every dimension would tip a robot over.
     """
-    fresh = torch.empty_like(last).uniform_(-1, 1)
-    num_envs, action_dim = last.shape
-    changes = starts | (torch.rand(num_envs, device=last.device) < 1 / hold)
-    holding = changes.logical_not().nonzero().flatten()  # The indices of the envs that keep their push.
-    held = holding % action_dim
-    fresh[holding, held] = last[holding, held]
-    return fresh
+    actions = torch.empty_like(last).uniform_(-1, 1)
+    if hold == 1:
+        return actions
+    envs = torch.arange(len(last), device=last.device)
+    held = envs % last.shape[1]
+    redraws = starts | (torch.rand(len(last), device=last.device) < 1 / hold)
+    pushes = torch.where(redraws, actions[envs, held], last[envs, held])
+    actions[envs, held] = torch.where(envs % 2 == 1, pushes.sign(), pushes)
+    return actions
 
 
 def collect(state: TrainState, args: Args) -> None:

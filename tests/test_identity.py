@@ -22,7 +22,8 @@ import gymnasium as gym
 from examples.drone import Drone
 from robot_settings import GAIN
 
-gym.register("Robot-v0", lambda: gym.wrappers.TransformReward(Drone("./robot.xml"), lambda r: GAIN * r), max_episode_steps=9)
+make = lambda: gym.wrappers.TransformReward(Drone("./robot.xml"), lambda r: GAIN * r)
+gym.register("Robot-v0", make, max_episode_steps=9)
 """
 FLAGS = small(ppo, env_id="robot:Robot-v0")
 
@@ -82,7 +83,7 @@ def test_comments_change_nothing(robot):
 
 def test_a_fingerprint_does_not_depend_on_pythons_version():
     source = b"class A:\n    def f(self, x=0):\n        return f'{x:>{x}} {x!r}'\n"
-    assert fingerprint(source) == "6205218a" != fingerprint(source.replace(b"0", b"1"))
+    assert fingerprint(source) == "5627cc97" != fingerprint(source.replace(b"0", b"1"))
     tree = ast.parse(source)
     expected = outline(tree)
     tree.body[0].type_params, tree.body[0]._fields = [], (*tree.body[0]._fields, "type_params")  # As from 3.12 on.

@@ -321,13 +321,13 @@ def test_a_fixed_alpha_is_in_the_tasks_own_rewards():
 
 
 @pytest.mark.parametrize("hold", [1, 5, 20])
-def test_warm_up_actions_are_uniform_and_each_env_holds_one_dimension(hold):
+def test_each_env_holds_one_dimension_of_its_warm_up_actions_and_every_other_pushes_fully(hold):
     torch.manual_seed(0)
     last, starts = torch.full((100_000, 2), 7.0), torch.arange(100_000) < 50_000
     actions = sac.warm_up_actions(last, starts, hold)
-    assert actions[starts].std().item() == pytest.approx(1 / math.sqrt(3), abs=0.01)
-    even, odd = (actions[50_000 + parity :: 2].ne(7).float().mean(dim=0).tolist() for parity in (0, 1))
-    assert even == pytest.approx([1 / hold, 1], rel=0.1) and odd == pytest.approx([1, 1 / hold], rel=0.1)
+    assert actions[:50_000:2].std().item() == pytest.approx(1 / math.sqrt(3), abs=0.01)
+    assert actions[1::2, 1].abs().eq(1).all() == (hold > 1) and actions[1::2, 0].abs().mean() < 0.51
+    assert actions[50_000::2].ne(7).float().mean(dim=0).tolist() == pytest.approx([1 / hold, 1], rel=0.1)
 
 
 @pytest.mark.parametrize(("recency", "newest_quarter"), [(0, 0.25), (1, 0.5), (3, 0.5**0.5)])

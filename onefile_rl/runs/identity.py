@@ -30,6 +30,8 @@ def outline(node: Any) -> Any:
         return [outline(item) for item in node if not is_docstring(item)]
     if not isinstance(node, ast.AST):
         return node
+    if isinstance(node, ast.JoinedStr):  # Some versions put empty texts between the parts of an f-string.
+        return "JoinedStr", [outline(part) for part in node.values if not isinstance(part, ast.Constant) or part.value]
     fields = [(name, outline(value)) for name, value in ast.iter_fields(node) if name not in ("ctx", "kind")]
     return type(node).__name__, [(name, value) for name, value in fields if value is not None and value != []]
 

@@ -64,7 +64,7 @@ def upgrade_config(config: JsonObject, folder: Path) -> JsonObject:
     state = checkpoint["state"] if checkpoint else {}
     horizon = state.get("horizon", {})
     if config["algorithm"] == "ppo":
-        flags["actor_lr_factor"] = state.get("boost", 1.0) if flags.get("steer_kl") else 1.0
+        flags["actor_lr_factor"] = 3.0 if flags.get("steer_kl") else 1.0  # Its limit: a finished run had steered to 0.
         if horizon.get("is_long"):
             flags["gamma"] = 1 - 0.1 / horizon["limit"]
         if flags["gae_lambda"] is None:
