@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import json
 import math
@@ -37,7 +38,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
 
@@ -79,7 +80,7 @@ class Args:
     env_seeds: Count = 2**31  # The seed of each episode is below this.
 
     LOSS: ClassVar = "Loss"
-    gamma: Fraction = 0.993  # Discount per step.
+    gamma: Fraction = 0.993  # Discount per step, in the advantages and in the rewards' scale.
     gae_lambda: Fraction = 0.9  # 0 trusts the critic, 1 the sampled returns.
     objective: Literal["clip", "adaptive-kl", "fixed-kl", "none"] = "clip"  # What keeps the new policy near the old.
     clip_coef: NonNegative = 0.2  # Epsilon: how far the ratio may move from 1. Also the limit of --clip-vloss.
@@ -92,7 +93,7 @@ class Args:
     recompute_adv: bool = True  # Recompute the advantages with the latest critic before each epoch.
 
     UPDATE: ClassVar = "Rollout and update"
-    num_envs: Size = 32  # Copies of the task; left out, fewer for very long episodes, or 2048 / --num-steps.
+    num_envs: Size = 32  # Copies of the task. Left out, it is 2048 / --num-steps, or lower for long episodes.
     num_steps: Count | None = None  # Steps per env in a rollout; left out, 2048 / --num-envs.
     stagger_envs: bool = True  # Cut the first episodes short, so that the envs do not all reset together.
     correlated_steps: Whole = 65_536  # For up to this many transitions, the noise of half the envs changes slowly.
@@ -101,7 +102,7 @@ class Args:
     update_epochs: Size = 4  # Passes over each rollout.
     target_kl: Positive | None = None  # Skip the remaining epochs once one ends with an approximate KL above this.
     learning_rate: NonNegative = 1e-3  # Adam's step size.
-    actor_lr_factor: NonNegative = 3.0  # The actor's is this many times the critic's and log_std's.
+    actor_lr_factor: NonNegative = 3.0  # The actor's learning rate is this times --learning-rate.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
     soap: bool = True  # Take Adam's steps in the eigenbasis of each weight matrix's gradients.
     weight_decay: NonNegative = 0.2  # Each step multiplies the weight matrices by 1 - this x the learning rate.
@@ -119,9 +120,9 @@ class Args:
     SCALING: ClassVar = "Scaling"
     obs_history: Size = 1  # Observe this many last observations, and the actions between them.
     norm_obs: bool = True  # Standardise observations with running statistics.
-    obs_clip: Positive | None = None  # Use the textbook's statistics, and clip standardised observations at this.
-    norm_reward: bool = True  # Divide rewards by the usual size of their discounted sum.
-    reward_clip: Positive | None = None  # Use the textbook's statistics, and clip scaled rewards at this.
+    obs_clip: Positive | None = None  # If set, standardise by the plain mean and std, and clip at this.
+    norm_reward: bool = True  # Scale rewards so that their discounted sum is usually about 3.
+    reward_clip: Positive | None = None  # If set, divide by that sum's std instead, and clip at this.
 
     FOLDER: ClassVar = "Folder and curves"
     exp_name: str = SCRIPT.stem  # Goes into the name of the run's folder.
@@ -156,9 +157,9 @@ class Args:
     def __init__(self, **given: Any) -> None:
         """A flag that is given beats the preset, and the preset beats the defaults above."""
         self.given = check_flags(given)
-        self.env_kwargs, self.eval_env_kwargs = {}, {}
+        empties = {flag.name: flag.default_factory() for flag in fields(self) if callable(flag.default_factory)}
         preset = REFERENCE if given.get("preset") == "reference" else {}
-        vars(self).update(preset | self.given)
+        vars(self).update(empties | preset | self.given)
 
     @property
     def steps_per_env(self) -> int:
@@ -220,7 +221,7 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
 def on_mujoco_warning(text: str) -> None:
     if "simulation is unstable" in text:
         Features.went_unstable = True
-    elif "deprecated" not in text:  # gymnasium's own models use what is.
+    elif "deprecated" not in text:  # gymnasium's own models would give that warning.
         print(f"MuJoCo: {text}", file=sys.stderr)
 
 
@@ -276,7 +277,8 @@ class Features(gym.Wrapper[Any, Any, Any, Any]):
         return self.seen, reward, bool(terminated), bool(truncated), info or {}
 
     def cut_at_blow_up(self, reward: float) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        """Truncate at the last good observation. The step pays as the episode's worst did, so it is no way out."""
+        """Truncate at the last good observation. The reward is the episode's worst, so that blowing up never pays."""
+        Features.went_unstable = False
         for data in vars(self.unwrapped).values():
             if type(data).__name__ == "MjData":
                 data.warning.number[:] = 0  # MuJoCo reports only the first.
@@ -305,7 +307,7 @@ def episode_length(args: Args) -> int:
 
 
 def envs_that_fit(args: Args) -> int:
-    """Many envs would long see only how their episodes begin. So all must finish one within 50,000 transitions."""
+    """Halves --num-envs until one episode in each env takes 50,000 transitions. More would see only their starts."""
     num_envs, length = args.num_envs, episode_length(args)
     while num_envs > 1 and num_envs * length > 50_000:
         num_envs //= 2
@@ -320,20 +322,21 @@ def soft_clip(x: Tensor, limit: float) -> Tensor:
 
 
 def without_glitches(x: Tensor, median: Tensor) -> Tensor:
-    """Puts the median in place of any value that is ten times further from it than is usual.  [T, N, F], [F]"""
+    """A value that strays ten times as far as is usual for its feature becomes the median.  [T, N, F], [F]"""
     distances = (x - median).abs()
     furthest = distances.amax(dim=1)  # One for each step, so that a glitch in all envs at once is still one.
     moves = furthest.where(furthest > 0, torch.nan)  # Only steps with a move count, so a rare cue is no glitch.
-    usual = moves.nanquantile(0.9, dim=0, interpolation="lower")
+    usual = moves.nanquantile(0.9, dim=0, interpolation="lower")  # Nine steps in ten stay within this.
     return torch.where(distances > 10 * usual, median, x)
 
 
 class Normalizer(nn.Module):
     """(x - mean) × scale, from all the values so far. In float64 and with no floor, so any units and offset will do.
 
-    With a `clip` it is the textbook's, and scale = 1 / std. Without, the mean is that of the batches' medians, and
-    scale = mean |d| / mean d², with d = x - mean. For a bell curve that is near 1 / std too. But a feature that is
-    mostly at rest, such as a contact force, has a tiny std, and this scales it by the size of its moves instead.
+    With a `clip`, even an infinite one, the statistics are the textbook's: scale = 1 / std.
+    With None they are robust: the mean is that of the batches' medians, and scale = mean |d| / mean d², d = x - mean.
+    That too is near 1 / std for a bell curve. But for a feature that is mostly at rest, such as a contact force, it is
+    1 / the size of its moves, where 1 / std would be huge.
     """
 
     def __init__(self, size: int, clip: float | None) -> None:
@@ -357,7 +360,8 @@ class Normalizer(nn.Module):
         share = len(rows) / self.count
         shift = share * (centre - self.mean)
         self.mean.add_(shift)
-        self.var.add_(shift.square()).lerp_((rows - self.mean).square().mean(dim=0), share)
+        self.var.add_(shift.square())  # The earlier values, seen from the new mean.
+        self.var.lerp_((rows - self.mean).square().mean(dim=0), share)
         self.distance.lerp_((rows - self.mean).abs().mean(dim=0), share)
         spread = self.var.sqrt() if self.clip else self.var / self.distance
         varies = self.distance > 1e-13 * self.mean.abs()  # Anything less is rounding noise on a constant.
@@ -365,10 +369,10 @@ class Normalizer(nn.Module):
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the size of their discounted sum. That is linear, so the best policy stays the task's own.
+    """Scales rewards so that their discounted sum is about 3. That is linear, so the best policy stays the task's own.
 
-    The size is the median, over the last 31 rollouts, of the sum's root mean square, which no single wild reward can
-    move. With --reward-clip it is the textbook's: the sum's std so far.
+    Smaller values would drown in the jitter of the critic's steps. The sum's size is the median of its root mean square
+    in the last 31 rollouts, so a wild reward is soon forgotten. With --reward-clip, they are divided by its std.
     """
 
     def __init__(self, args: Args) -> None:
@@ -391,10 +395,8 @@ class RewardScaler(nn.Module):
         if not rewards.any():
             return rewards
         self.sizes = self.sizes.roll(1)
-        self.sizes[0] = (
-            sums.square().mean().sqrt() / 3
-        )  # Values near 3 stand clear of the jitter of the critic's steps.
-        return rewards / self.sizes.nanmedian()
+        self.sizes[0] = sums.square().mean().sqrt()
+        return 3 * rewards / self.sizes.nanmedian()
 
 
 class ActionScaler(nn.Module):
@@ -552,7 +554,7 @@ class Soap:
             weight.copy_(before + left @ (weight - before) @ right.T)
 
     def renew_bases(self) -> None:
-        """Find new bases, and turn Adam's averages into them. Those of squares take the squares of the turn."""
+        """Find new bases, and rotate Adam's first moment into them. Its second takes the rotation's squared entries."""
         for weight, moments, (left, right) in zip(self.weights, self.moments, self.bases, strict=True):
             if averages := self.adam.state.get(weight):
                 new_left, new_right = (torch.linalg.eigh(moment.double()).eigenvectors.float() for moment in moments)
@@ -598,7 +600,7 @@ class Rollout(NamedTuple):
 def collect(state: TrainState, args: Args) -> Rollout:
     """Only the actor runs at each step: statistics, values and log-probabilities are cheaper in one batch after."""
     agent, envs = state.agent, state.envs
-    # Where episodes are short, as when a robot keeps falling, three in each env are exploration enough.
+    # Correlated noise is for a new policy's first steps, and ends sooner if each env has had three episodes by then.
     is_early = envs.global_step < args.correlated_steps and envs.episodes_ended < 3 * args.num_envs
     steps = []
     for _ in range(args.steps_per_env):
@@ -610,7 +612,7 @@ def collect(state: TrainState, args: Args) -> Rollout:
             clipped_actions = agent.to_task_units(actions)  # For the env alone: the loss needs them as drawn.
         steps.append((obs, actions, *envs.step(clipped_actions)))
     obs, actions, next_obs, rewards, terminated, truncated = map(torch.stack, zip(*steps, strict=True))
-    if args.norm_obs:
+    if args.norm_obs:  # Before the update, so that it never sees raw units. That moves the "old" policy very slightly.
         agent.normalize.update(obs)
     if args.norm_reward:
         rewards = state.scale_rewards(rewards, terminated | truncated)
@@ -667,9 +669,9 @@ def gradient_step(state: TrainState, batch: Batch, args: Args) -> tuple[Tensor, 
     if args.max_grad_norm:
         nn.utils.clip_grad_norm_(others["params"] + actor["params"], args.max_grad_norm, foreach=not args.compile)
     state.soap.step()  # With --no-soap, this is the optimiser's own step.
-    for group in (others, actor) if args.weight_decay else ():  # AdamW's decay would be turned by SOAP's bases.
+    for group in others, actor:  # Weight decay is applied here, because SOAP would rotate AdamW's.
         for weight in group["params"]:
-            if weight.dim() == 2 and weight.grad is not None:  # Not biases or log_std, nor what is frozen.
+            if args.weight_decay and weight.dim() == 2 and weight.grad is not None:  # Only matrices that are learned.
                 weight.detach().mul_(1 - args.weight_decay * group["lr"])
     return ratio, {name: part.detach() for name, part in parts.items()}
 
@@ -767,8 +769,8 @@ def train(args: Args) -> Path:
             others, actor = state.optimizer.param_groups
             others["lr"] = args.learning_rate * remaining
             actor["lr"] = others["lr"] * args.actor_lr_factor
-            if args.init_from and not state.optimizer.state:  # Adam's first, blind steps would wreck a trained actor.
-                actor["lr"] = 0.0
+            if args.init_from and not state.optimizer.state:  # Adam's first, blind steps would wreck a trained actor,
+                actor["lr"] = 0.0  # so it sits out one update.
             rollout = collect(state, args)
             run.log({"charts/learning_rate": others["lr"], "charts/actor_learning_rate": actor["lr"]})
             run.log({"charts/gamma": args.gamma})
@@ -836,7 +838,11 @@ def checked(flag: str, value: Any, hint: Any) -> Any:
         return tuple(checked(flag, item, details[0]) for item in value)
     if hint is Path and isinstance(value, str):
         return Path(value).expanduser()
-    if origin is Annotated and isinstance(details[1], int | float):
+    if hint is int:  # A fork's own flag, which names no range.
+        return checked(flag, value, Annotated[int, -(10**15), 10**15])
+    if origin is Annotated and not isinstance(details[1], int | float):  # An option of tyro's.
+        return checked(flag, value, details[0])
+    if origin is Annotated:
         kind, low, high = details[:3]
         if not isinstance(value, int | float) or not low <= value <= high or kind(value) != value:
             raise UserError(f"{flag} must be a {'whole ' * (kind is int)}number from {low} to {high}, not {value!r}")
@@ -860,8 +866,9 @@ def check_flags(given: JsonObject) -> JsonObject:
 def parse_args(argv: list[str]) -> Args:
     """Each group of flags goes to tyro as a TypedDict with optional keys, so only the typed flags come back."""
     tools: Any = tyro.constructors
-    as_json = tools.PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(words[0]), bool, str)
-    as_count = tools.PrimitiveConstructorSpec(1, "INT", lambda words: float(words[0]), bool, str)  # So that 1e6 is one.
+    one_word = functools.partial(tools.PrimitiveConstructorSpec, nargs=1, is_instance=bool, str_from_instance=str)
+    as_json = one_word(metavar="JSON", instance_from_str=lambda words: json.loads(words[0]))
+    as_count = one_word(metavar="INT", instance_from_str=lambda words: float(words[0]))  # So that 1e6 is one.
     registry = tools.ConstructorRegistry()
     registry.primitive_rule(lambda info: as_count if info.type is int else None)
     as_tyro_sees_it = registry.get_struct_spec(tools.StructTypeInfo.make(Args, Args(), False))
@@ -893,7 +900,9 @@ def resolve_args(typed: Args) -> Args:
         return typed
     saved = read_run_file(folder / "config.json")["args"]
     given = typed.given | {name: saved[name] | getattr(typed, name) for name in ("env_kwargs", "eval_env_kwargs")}
-    before = Args(**extras.vet_saved_flags(folder, given) if extras else saved)
+    if extras:
+        saved = extras.vet_saved_flags(folder, given)
+    before = Args(**saved)
     variants = {"best", "sampled", "seed", "env_id", "env_kwargs", "eval_env_kwargs", "wrappers"}
     for name in given.keys() - OPERATING_FLAGS - (variants if typed.evaluate else {"total_timesteps"}):
         if given[name] != (value := getattr(before, name)):
@@ -956,7 +965,8 @@ class Env:
             episode.ending = "unstable" if "went_unstable" in info else "whole"
         elif episode.number == 0 and episode.length == self.cut_at:
             episode.ending, truncated = "cut", True
-        episode.success = False if episode.success else episode.success  # Unless this step says so again.
+        if episode.success:  # It lasts only while each step says so.
+            episode.success = False
         for key, value in info.items():
             if key in ("is_success", "success"):
                 episode.success = all_true(value)
@@ -977,7 +987,7 @@ class Env:
 
     def replay(self, snapshot: tuple[Any, ...]) -> tuple[np.ndarray, int, bool]:
         """MuJoCo's qpos and qvel are not its whole state, so play the episode again.  -> obs, length, whether exact"""
-        number, actions, obs, total_reward = snapshot
+        number, actions, obs, total_reward = snapshot  # An older format has None for what it did not keep.
         self.reset(number)
         for action in itertools.takewhile(lambda _: not self.episode.ending, actions):
             self.step(action)
@@ -1000,7 +1010,8 @@ class Envs:
 
         # Copies that ignore their seeds start alike, and then all walk the same sequence. So they take turns at it.
         first, obs = (np.array(self.call(Env.reset, [0] * len(cuts))) for _ in range(2))
-        if ((first == first[0]).all(axis=0) & (first != obs).any(axis=0)).any():
+        same_under_other_seeds, varies_under_one_seed = (first == first[0]).all(axis=0), (first != obs).any(axis=0)
+        if (same_under_other_seeds & varies_under_one_seed).any():
             obs = np.array(self.call(Env.take_turns, range(len(cuts))))
         self.observe(obs, starts=np.ones(len(cuts), bool))
         reseed(args.seed)  # Making an env may have seeded the generators.
@@ -1049,6 +1060,10 @@ class Envs:
         self.observe(obs, starts=lengths == 0)
         if not are_exact.all():
             print("warning: the env did not replay exactly, so it resumes with fresh episodes", file=sys.stderr)
+
+
+# A fork's state may come to hold one of NumPy's numbers long after the first save.
+torch.serialization.add_safe_globals([np.dtype, np.float64().__reduce__()[0], *(type(np.dtype(c)) for c in "?ilfd")])
 
 
 def write_run_file(path: Path, content: JsonObject) -> None:
@@ -1119,9 +1134,11 @@ def evaluate(record: JsonObject, env: Env, args: Args, each_step: Callable[[], N
     max_steps = time_limit or args.eval_max_steps or max(10_000, 2 * record["longest_episode"])
     reseed(args.seed)
     for number in range(args.eval_episodes):
-        for _ in itertools.islice(play(policy, env, number, args.sampled), max_steps + 1):
+        for _ in play(policy, env, number, args.sampled):
             each_step()
             require_finite("an evaluation observation", env.obs[None], record["global_step"])
+            if env.episode.length == max_steps:
+                break
         episodes.append(env.episode)
     returns, endings = np.array([each.total_reward for each in episodes]), [each.ending for each in episodes]
     require_finite("an evaluation reward", returns, record["global_step"])
@@ -1218,7 +1235,7 @@ class Run:
             values |= {f"info/{key}": total for key, total in episode.terms.items()}
             if episode.success is not None:
                 values["charts/success_rate"] = statistics.fmean(row[4] == 1 for row in self.episodes[-100:])
-            stride = min(10, math.ceil(self.args.budget / 100_000))  # Tiny episodes would swell a long run's file.
+            stride = min(10, math.ceil(self.args.budget / 100_000))  # In a long run, shorter episodes are sampled.
             if (step // len(episodes)) % stride < episode.length:
                 self.log(values, step - len(episodes) + 1 + index)  # TensorBoard keeps one point for each step.
 
@@ -1332,7 +1349,7 @@ def claim_folder(args: Args, cleanup: contextlib.ExitStack) -> Path:
 @contextlib.contextmanager
 def open_run(args: Args) -> Iterator[Run]:
     """Build the state, open the folder and restore what it holds. However the run ends, save what is sound."""
-    home = Path.cwd()
+    home = Path.cwd()  # An env may move the working folder, so each `chdir` below comes back to this one.
     with contextlib.chdir(home), extras.training(args) if extras else NOTHING, contextlib.ExitStack() as cleanup:
         torch.set_num_threads(args.threads)
         torch.backends.cudnn.deterministic = args.torch_deterministic
@@ -1345,7 +1362,7 @@ def open_run(args: Args) -> Iterator[Run]:
         eval_env = evaluation_env(args) if args.eval_episodes else None
         cleanup.enter_context(eval_env.task if eval_env else NOTHING)
 
-        with contextlib.chdir(home):  # An env may have moved the working folder.
+        with contextlib.chdir(home):
             has_begun = bool(args.resume and any(args.resume.glob("*.pt")))
             if extras and args.init_from and not has_begun:
                 extras.load_networks(args, state)

@@ -12,7 +12,7 @@
     python sac_continuous_action.py --resume runs/<folder>
 
 Sections: 1 flags, 2 the task and its scaling, 3 networks, 4 maths, replay and updating, 5 training. All that decides
-what is learned is in those: start at `train`. Section 6, the runtime, can stay unread.
+what is learned is in those: `train` calls `collect` and `update`. Section 6, the runtime, can stay unread.
 
 `--preset reference` is the textbook's SAC, and REFERENCE lists where the default departs from it.
 """
@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import json
 import math
@@ -37,7 +38,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
 
@@ -79,7 +80,7 @@ class Args:
     env_seeds: Count = 2**31  # The seed of each episode is below this.
 
     TARGET: ClassVar = "Target and temperature"
-    gamma: Fraction = 0.99  # Discount per step.
+    gamma: Fraction = 0.99  # Discount per step, in the targets and in the rewards' scale.
     n_step: Annotated[int, 1, 100] = 2  # Rewards summed in a critic's target before it bootstraps.
     tau: Annotated[float, 1e-30, 1] = 0.04  # How far the target critics move towards the critics at a time.
     target_network_frequency: Count = 1  # Critic updates between moves of the targets.
@@ -91,12 +92,12 @@ class Args:
     entropy_drop: NonNegative = 1.0  # With --anneal-lr, entropy-per-dim falls by this over the budget.
 
     UPDATE: ClassVar = "Update"
-    num_envs: Size = 8  # Copies of the task; left out, fewer for very long episodes.
+    num_envs: Size = 8  # Copies of the task. Left out, it is lower for very long episodes.
     updates_per_step: Annotated[float, 1e-6, 1000] = 0.25  # Critic updates per transition.
     policy_frequency: Size = 2  # Critic updates between the actor's turns.
     actor_catch_up: bool = False  # In its turn the actor makes policy-frequency updates, not one.
-    learning_starts: Whole = 5000  # Transitions before the first update, of random actions if the policy is new.
-    warm_up_hold: Size = 20  # Each env holds one dimension of those actions for this many steps, on average.
+    learning_starts: Whole = 5000  # Transitions before the first update. A new policy acts at random until then.
+    warm_up_hold: Size = 20  # Meanwhile each env repeats one dimension of its action for about this many steps.
     batch_size: Annotated[int, 1, 10**6] = 256  # Transitions per update.
     policy_lr: NonNegative = 1e-3  # Adam's step size for the actor.
     q_lr: NonNegative = 1e-3  # Adam's step size for the critics and the temperature.
@@ -121,7 +122,7 @@ class Args:
     SCALING: ClassVar = "Scaling"
     obs_history: Size = 1  # Observe this many last observations, and the actions between them.
     norm_obs: bool = True  # Standardise observations with running statistics.
-    obs_clip: Positive | None = None  # Use the textbook's statistics, and clip standardised observations at this.
+    obs_clip: Positive | None = None  # If set, standardise by the plain mean and std, and clip at this.
     norm_reward: bool = True  # Divide rewards by the standard deviation of their discounted sum.
     reward_clip: Positive | None = None  # Clip scaled rewards at this.
 
@@ -158,9 +159,9 @@ class Args:
     def __init__(self, **given: Any) -> None:
         """A flag that is given beats the preset, and the preset beats the defaults above."""
         self.given = check_flags(given)
-        self.env_kwargs, self.eval_env_kwargs = {}, {}
+        empties = {flag.name: flag.default_factory() for flag in fields(self) if callable(flag.default_factory)}
         preset = REFERENCE if given.get("preset") == "reference" else {}
-        vars(self).update(preset | self.given)
+        vars(self).update(empties | preset | self.given)
 
     @property
     def budget(self) -> int:
@@ -212,7 +213,7 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
 def on_mujoco_warning(text: str) -> None:
     if "simulation is unstable" in text:
         Features.went_unstable = True
-    elif "deprecated" not in text:  # gymnasium's own models use what is.
+    elif "deprecated" not in text:  # gymnasium's own models would give that warning.
         print(f"MuJoCo: {text}", file=sys.stderr)
 
 
@@ -268,7 +269,8 @@ class Features(gym.Wrapper[Any, Any, Any, Any]):
         return self.seen, reward, bool(terminated), bool(truncated), info or {}
 
     def cut_at_blow_up(self, reward: float) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        """Truncate at the last good observation. The step pays as the episode's worst did, so it is no way out."""
+        """Truncate at the last good observation. The reward is the episode's worst, so that blowing up never pays."""
+        Features.went_unstable = False
         for data in vars(self.unwrapped).values():
             if type(data).__name__ == "MjData":
                 data.warning.number[:] = 0  # MuJoCo reports only the first.
@@ -297,7 +299,7 @@ def episode_length(args: Args) -> int:
 
 
 def envs_that_fit(args: Args) -> int:
-    """Many envs would long see only how their episodes begin. So all must finish one within 50,000 transitions."""
+    """Halves --num-envs until one episode in each env takes 50,000 transitions. More would see only their starts."""
     num_envs, length = args.num_envs, episode_length(args)
     while num_envs > 1 and num_envs * length > 50_000:
         num_envs //= 2
@@ -312,20 +314,21 @@ def soft_clip(x: Tensor, limit: float) -> Tensor:
 
 
 def without_glitches(x: Tensor, median: Tensor) -> Tensor:
-    """Puts the median in place of any value that is ten times further from it than is usual.  [T, N, F], [F]"""
+    """A value that strays ten times as far as is usual for its feature becomes the median.  [T, N, F], [F]"""
     distances = (x - median).abs()
     furthest = distances.amax(dim=1)  # One for each step, so that a glitch in all envs at once is still one.
     moves = furthest.where(furthest > 0, torch.nan)  # Only steps with a move count, so a rare cue is no glitch.
-    usual = moves.nanquantile(0.9, dim=0, interpolation="lower")
+    usual = moves.nanquantile(0.9, dim=0, interpolation="lower")  # Nine steps in ten stay within this.
     return torch.where(distances > 10 * usual, median, x)
 
 
 class Normalizer(nn.Module):
     """(x - mean) × scale, from all the values so far. In float64 and with no floor, so any units and offset will do.
 
-    With a `clip` it is the textbook's, and scale = 1 / std. Without, the mean is that of the batches' medians, and
-    scale = mean |d| / mean d², with d = x - mean. For a bell curve that is near 1 / std too. But a feature that is
-    mostly at rest, such as a contact force, has a tiny std, and this scales it by the size of its moves instead.
+    With a `clip`, even an infinite one, the statistics are the textbook's: scale = 1 / std.
+    With None they are robust: the mean is that of the batches' medians, and scale = mean |d| / mean d², d = x - mean.
+    That too is near 1 / std for a bell curve. But for a feature that is mostly at rest, such as a contact force, it is
+    1 / the size of its moves, where 1 / std would be huge.
     """
 
     def __init__(self, size: int, clip: float | None) -> None:
@@ -349,7 +352,8 @@ class Normalizer(nn.Module):
         share = len(rows) / self.count
         shift = share * (centre - self.mean)
         self.mean.add_(shift)
-        self.var.add_(shift.square()).lerp_((rows - self.mean).square().mean(dim=0), share)
+        self.var.add_(shift.square())  # The earlier values, seen from the new mean.
+        self.var.lerp_((rows - self.mean).square().mean(dim=0), share)
         self.distance.lerp_((rows - self.mean).abs().mean(dim=0), share)
         spread = self.var.sqrt() if self.clip else self.var / self.distance
         varies = self.distance > 1e-13 * self.mean.abs()  # Anything less is rounding noise on a constant.
@@ -359,12 +363,13 @@ class Normalizer(nn.Module):
 class RewardScaler(nn.Module):
     """Divides rewards by the std of their discounted sum. That is linear, so the best policy stays the task's own.
 
-    The std is that of all the sums so far, as the buffer holds all the rewards: a rare prize has its part in it.
+    The std covers the whole run, because the buffer still replays old rewards.
     """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.gamma, self.clip = args.gamma, args.reward_clip if args.norm_reward else None
+        self.gamma = args.gamma
+        self.clip = args.reward_clip if args.norm_reward else None
         self.running: Tensor = nn.Buffer(torch.zeros(args.num_envs, dtype=torch.float64))  # Each env's sum.
         self.statistics = Normalizer(1, clip=math.inf)
 
@@ -414,7 +419,7 @@ def mlp(*sizes: int, layer_norm: bool = False) -> nn.Sequential:
         if layer_norm:
             layers.append(nn.LayerNorm(outputs))
         layers.append(nn.ReLU(inplace=True))
-    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1])).float()  # An env may change torch's default.
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1])).float()  # In case an env changed the default.
 
 
 class Agent(nn.Module):
@@ -486,7 +491,7 @@ def compute_q_target(
 ) -> Tensor:
     """y = r + γⁿ (1 - terminated) (min Q′ - α log π′), where r is the discounted sum of n rewards.  All [B] -> [B]
 
-    A time limit is no termination.
+    A time limit is no termination. The steps in between get no entropy bonus, and no correction for their older policy.
     """
     return rewards + discounts * terminated.logical_not() * (next_q - alpha * next_log_pi)
 
@@ -680,6 +685,7 @@ class Soap:
 
     For a matrix with the gradient G, the basis R is the eigenvectors of the running mean of Gᵀ G. Adam is shown G R,
     and its step Δ is turned back as Δ Rᵀ. A layer with one output, or over 512 inputs, gets Adam's own step.
+    Weight decay given to Adam would be rotated too, so apply any of your own after `step`.
     """
 
     def __init__(self, adam: torch.optim.Optimizer, enabled: bool) -> None:
@@ -702,7 +708,7 @@ class Soap:
             weight.copy_(before.addmm_(weight - before, basis.T))  # before + Δ Rᵀ
 
     def renew_bases(self) -> None:
-        """Find new bases, and turn Adam's averages into them. Those of squares take the squares of the turn."""
+        """Find new bases, and rotate Adam's first moment into them. Its second takes the rotation's squared entries."""
         for weight, moment, basis in zip(self.weights, self.moments, self.bases, strict=True):
             if moment.any() and moment.isfinite().all():  # Not if the layer is frozen, or its gradient overflowed.
                 new_basis = torch.linalg.eigh(moment.double()).eigenvectors.float()
@@ -723,17 +729,17 @@ class Soap:
 def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
     """Uniform, but env i redraws dimension i mod A only with probability 1 / hold.  [N, A], [N] -> [N, A]
 
-    A held push explores further than independent ones, which cancel, and in envs 1, 3, 5... it is at full strength.
-    Holding every dimension would tip a robot over.
+    A held push explores further than independent ones, which cancel, and every second env that holds a dimension
+    pushes it at full strength. Holding every dimension would tip a robot over.
     """
     actions = torch.empty_like(last).uniform_(-1, 1)
     if hold == 1:
         return actions
     envs = torch.arange(len(last), device=last.device)
-    held = envs % last.shape[1]
+    held, is_full = envs % last.shape[1], envs // last.shape[1] % 2 == 1
     redraws = starts | (torch.rand(len(last), device=last.device) < 1 / hold)
     pushes = torch.where(redraws, actions[envs, held], last[envs, held])
-    actions[envs, held] = torch.where(envs % 2 == 1, pushes.sign(), pushes)
+    actions[envs, held] = torch.where(is_full, pushes.sign(), pushes)
     return actions
 
 
@@ -750,18 +756,18 @@ def collect(state: TrainState, args: Args) -> None:
         task_actions = agent.to_task_units(state.actions)
     next_obs, rewards, terminated, truncated = envs.step(task_actions)
     ended = terminated | truncated
-    is_held = warming_up and args.warm_up_hold > 1  # A sum of rewards would credit a held action with its own repeats.
+    is_held = warming_up and args.warm_up_hold > 1  # Then targets take one reward: more would include repeats.
     state.buffer.add(obs, state.actions, next_obs, rewards, terminated, ended | is_held)
-    state.unscaled_steps.append((obs.cpu(), rewards.cpu(), ended.cpu()))
+    state.steps_for_statistics.append((obs.cpu(), rewards.cpu(), ended.cpu()))
 
 
 def update_scales(state: TrainState, args: Args) -> None:
     """Steps enter the statistics 512 transitions at a time, among which a glitch can be told from the rest."""
     needed_now = state.updates == 0 and state.envs.global_step >= args.learning_starts
-    if len(state.unscaled_steps) * args.num_envs >= 512 or needed_now:
-        columns = zip(*state.unscaled_steps, strict=True)
+    if len(state.steps_for_statistics) * args.num_envs >= 512 or needed_now:
+        columns = zip(*state.steps_for_statistics, strict=True)
         obs, rewards, ended = (torch.stack(column).to(state.envs.device) for column in columns)
-        state.unscaled_steps.clear()
+        state.steps_for_statistics.clear()
         if args.norm_obs:
             state.agent.normalize.update(obs)
         if args.norm_reward:
@@ -811,7 +817,7 @@ def gradient_step(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One step of the critics and, in their turns, of the actor and the targets.  -> TD errors [B], values to log
 
-    For dropout or batch norm, the actor is in training mode only in its own step, and the critics at all other times.
+    If you add dropout or batch norm: the actor is in training mode in its own step, and the critics at other times.
     """
     agent, critics = state.agent, state.critics
     obs, next_obs = agent.normalize(raw.obs), agent.normalize(raw.next_obs)
@@ -848,6 +854,7 @@ def update(state: TrainState, args: Args, progress: float, take_step: Callable[.
 
 
 def loss_curves(state: TrainState, args: Args) -> dict[str, Tensor]:
+    """α is in the task's own rewards, like --alpha, and the rest are in scaled ones."""
     raw_alpha = temperature(state, args) / state.scale_rewards.statistics.scale
     return {"losses/alpha": raw_alpha} | {f"losses/{name}": value for name, value in state.losses.items()}
 
@@ -868,7 +875,7 @@ def fill_in_flags(args: Args) -> None:
 
 
 def first_cuts(args: Args) -> list[int]:
-    """No env's first episode is cut short: replay mixes all the stages of an episode anyway."""
+    """Where each env's first episode is cut short: nowhere, as replay mixes all the stages of an episode anyway."""
     return [0] * args.num_envs
 
 
@@ -891,14 +898,14 @@ class TrainState:
         self.scale_rewards = RewardScaler(args).to(device)
         self.actions = torch.zeros(args.num_envs, len(spaces.low), dtype=torch.float32, device=device)  # The latest.
         self.log_alpha = self.actions.new_tensor(math.log(args.alpha_init), requires_grad=True)
-        self.target_entropy = self.actions.new_zeros(())  # A float would make torch.compile start again.
+        self.target_entropy = self.actions.new_zeros(())  # A tensor, since a changing float would recompile.
         betas = (0.9, 0.99 if args.soap else 0.999)  # Under SOAP, Adam must forget as fast as the bases change.
         self.actor_optimizer = torch.optim.Adam(self.agent.parameters(), args.policy_lr, betas, fused=True)
         self.actor_optimizer.add_param_group({"params": [self.log_alpha], "lr": args.q_lr})
         self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), args.q_lr, betas, fused=True)
         self.actor_soap = Soap(self.actor_optimizer, enabled=args.soap)
         self.critic_soap = Soap(self.critic_optimizer, enabled=args.soap)
-        self.unscaled_steps: list[tuple[Tensor, ...]] = []  # Those that the statistics have yet to see.
+        self.steps_for_statistics: list[tuple[Tensor, ...]] = []  # Until `update_scales` takes them.
         self.losses: dict[str, Tensor] = {}  # The latest values, for the curves under losses/.
         self.updates = 0
 
@@ -987,7 +994,11 @@ def checked(flag: str, value: Any, hint: Any) -> Any:
         return tuple(checked(flag, item, details[0]) for item in value)
     if hint is Path and isinstance(value, str):
         return Path(value).expanduser()
-    if origin is Annotated and isinstance(details[1], int | float):
+    if hint is int:  # A fork's own flag, which names no range.
+        return checked(flag, value, Annotated[int, -(10**15), 10**15])
+    if origin is Annotated and not isinstance(details[1], int | float):  # An option of tyro's.
+        return checked(flag, value, details[0])
+    if origin is Annotated:
         kind, low, high = details[:3]
         if not isinstance(value, int | float) or not low <= value <= high or kind(value) != value:
             raise UserError(f"{flag} must be a {'whole ' * (kind is int)}number from {low} to {high}, not {value!r}")
@@ -1011,8 +1022,9 @@ def check_flags(given: JsonObject) -> JsonObject:
 def parse_args(argv: list[str]) -> Args:
     """Each group of flags goes to tyro as a TypedDict with optional keys, so only the typed flags come back."""
     tools: Any = tyro.constructors
-    as_json = tools.PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(words[0]), bool, str)
-    as_count = tools.PrimitiveConstructorSpec(1, "INT", lambda words: float(words[0]), bool, str)  # So that 1e6 is one.
+    one_word = functools.partial(tools.PrimitiveConstructorSpec, nargs=1, is_instance=bool, str_from_instance=str)
+    as_json = one_word(metavar="JSON", instance_from_str=lambda words: json.loads(words[0]))
+    as_count = one_word(metavar="INT", instance_from_str=lambda words: float(words[0]))  # So that 1e6 is one.
     registry = tools.ConstructorRegistry()
     registry.primitive_rule(lambda info: as_count if info.type is int else None)
     as_tyro_sees_it = registry.get_struct_spec(tools.StructTypeInfo.make(Args, Args(), False))
@@ -1044,7 +1056,9 @@ def resolve_args(typed: Args) -> Args:
         return typed
     saved = read_run_file(folder / "config.json")["args"]
     given = typed.given | {name: saved[name] | getattr(typed, name) for name in ("env_kwargs", "eval_env_kwargs")}
-    before = Args(**extras.vet_saved_flags(folder, given) if extras else saved)
+    if extras:
+        saved = extras.vet_saved_flags(folder, given)
+    before = Args(**saved)
     variants = {"best", "sampled", "seed", "env_id", "env_kwargs", "eval_env_kwargs", "wrappers"}
     for name in given.keys() - OPERATING_FLAGS - (variants if typed.evaluate else {"total_timesteps"}):
         if given[name] != (value := getattr(before, name)):
@@ -1107,7 +1121,8 @@ class Env:
             episode.ending = "unstable" if "went_unstable" in info else "whole"
         elif episode.number == 0 and episode.length == self.cut_at:
             episode.ending, truncated = "cut", True
-        episode.success = False if episode.success else episode.success  # Unless this step says so again.
+        if episode.success:  # It lasts only while each step says so.
+            episode.success = False
         for key, value in info.items():
             if key in ("is_success", "success"):
                 episode.success = all_true(value)
@@ -1128,7 +1143,7 @@ class Env:
 
     def replay(self, snapshot: tuple[Any, ...]) -> tuple[np.ndarray, int, bool]:
         """MuJoCo's qpos and qvel are not its whole state, so play the episode again.  -> obs, length, whether exact"""
-        number, actions, obs, total_reward = snapshot
+        number, actions, obs, total_reward = snapshot  # An older format has None for what it did not keep.
         self.reset(number)
         for action in itertools.takewhile(lambda _: not self.episode.ending, actions):
             self.step(action)
@@ -1151,7 +1166,8 @@ class Envs:
 
         # Copies that ignore their seeds start alike, and then all walk the same sequence. So they take turns at it.
         first, obs = (np.array(self.call(Env.reset, [0] * len(cuts))) for _ in range(2))
-        if ((first == first[0]).all(axis=0) & (first != obs).any(axis=0)).any():
+        same_under_other_seeds, varies_under_one_seed = (first == first[0]).all(axis=0), (first != obs).any(axis=0)
+        if (same_under_other_seeds & varies_under_one_seed).any():
             obs = np.array(self.call(Env.take_turns, range(len(cuts))))
         self.observe(obs, starts=np.ones(len(cuts), bool))
         reseed(args.seed)  # Making an env may have seeded the generators.
@@ -1200,6 +1216,10 @@ class Envs:
         self.observe(obs, starts=lengths == 0)
         if not are_exact.all():
             print("warning: the env did not replay exactly, so it resumes with fresh episodes", file=sys.stderr)
+
+
+# A fork's state may come to hold one of NumPy's numbers long after the first save.
+torch.serialization.add_safe_globals([np.dtype, np.float64().__reduce__()[0], *(type(np.dtype(c)) for c in "?ilfd")])
 
 
 def write_run_file(path: Path, content: JsonObject) -> None:
@@ -1270,9 +1290,11 @@ def evaluate(record: JsonObject, env: Env, args: Args, each_step: Callable[[], N
     max_steps = time_limit or args.eval_max_steps or max(10_000, 2 * record["longest_episode"])
     reseed(args.seed)
     for number in range(args.eval_episodes):
-        for _ in itertools.islice(play(policy, env, number, args.sampled), max_steps + 1):
+        for _ in play(policy, env, number, args.sampled):
             each_step()
             require_finite("an evaluation observation", env.obs[None], record["global_step"])
+            if env.episode.length == max_steps:
+                break
         episodes.append(env.episode)
     returns, endings = np.array([each.total_reward for each in episodes]), [each.ending for each in episodes]
     require_finite("an evaluation reward", returns, record["global_step"])
@@ -1369,7 +1391,7 @@ class Run:
             values |= {f"info/{key}": total for key, total in episode.terms.items()}
             if episode.success is not None:
                 values["charts/success_rate"] = statistics.fmean(row[4] == 1 for row in self.episodes[-100:])
-            stride = min(10, math.ceil(self.args.budget / 100_000))  # Tiny episodes would swell a long run's file.
+            stride = min(10, math.ceil(self.args.budget / 100_000))  # In a long run, shorter episodes are sampled.
             if (step // len(episodes)) % stride < episode.length:
                 self.log(values, step - len(episodes) + 1 + index)  # TensorBoard keeps one point for each step.
 
@@ -1483,7 +1505,7 @@ def claim_folder(args: Args, cleanup: contextlib.ExitStack) -> Path:
 @contextlib.contextmanager
 def open_run(args: Args) -> Iterator[Run]:
     """Build the state, open the folder and restore what it holds. However the run ends, save what is sound."""
-    home = Path.cwd()
+    home = Path.cwd()  # An env may move the working folder, so each `chdir` below comes back to this one.
     with contextlib.chdir(home), extras.training(args) if extras else NOTHING, contextlib.ExitStack() as cleanup:
         torch.set_num_threads(args.threads)
         torch.backends.cudnn.deterministic = args.torch_deterministic
@@ -1496,7 +1518,7 @@ def open_run(args: Args) -> Iterator[Run]:
         eval_env = evaluation_env(args) if args.eval_episodes else None
         cleanup.enter_context(eval_env.task if eval_env else NOTHING)
 
-        with contextlib.chdir(home):  # An env may have moved the working folder.
+        with contextlib.chdir(home):
             has_begun = bool(args.resume and any(args.resume.glob("*.pt")))
             if extras and args.init_from and not has_begun:
                 extras.load_networks(args, state)

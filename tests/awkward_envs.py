@@ -102,14 +102,15 @@ class SeedsTorch(Aim):
 class BlowsUp(Aim):
     """Costs 1 a step, and blows up on the fifth. Its reset leaves MuJoCo's count of warnings alone."""
 
-    def __init__(self):
+    def __init__(self, at=5):
+        self.at = at
         body = '<body><joint type="slide" axis="1 0 0"/><geom size=".1"/></body>'
         self.model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{body}</worldbody></mujoco>")
         self.physics = mujoco.MjData(self.model)
 
     def step(self, action):
         obs, _, *rest = super().step(action)
-        self.physics.qfrc_applied[:] = 1e15 * (self.t == 5)
+        self.physics.qfrc_applied[:] = 1e15 * (self.t == self.at)
         mujoco.mj_step(self.model, self.physics)
         return obs, -1.0, *rest
 

@@ -69,6 +69,11 @@ def test_each_blow_up_is_seen_and_none_is_scored_as_whole_or_worth_seeking(capsy
     assert rows[:, -2].eq(-1).all() and not rows[:, -1].any()  # Every step costs 1, and none is a way out.
 
 
+def test_a_blow_up_in_evaluation_leaves_training_alone():
+    flags = awkward("BlowsUp", at=0) | {"eval_env_kwargs": {"at": 5}}
+    assert same(saved_state(train(sac, **flags, eval_every=32)), saved_state(train(sac, **flags)))
+
+
 @pytest.mark.parametrize("name", ["Scenarios", "UsesGradients", "ClosesAll", "Doubles", "MovesFolder"])
 def test_it_trains_and_resumes_exactly(script, name, request, tmp_path):
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))

@@ -110,6 +110,12 @@ def test_a_forks_alias_is_used_even_at_the_default_value():
     assert fork.parse_args(["-m", "4", "--preset", "reference"]).num_minibatches == 4
 
 
+def test_a_forks_flags_may_have_plain_types():
+    plain = "    count: int = 3\n    names: list[str] = field(default_factory=list)\n    vf_coef:"
+    args = edited(("    vf_coef:", plain)).parse_args(["--count", "5"])
+    assert (repr(args.count), args.names) == ("5", [])
+
+
 def test_a_bug_in_a_forks_wrapper_keeps_its_traceback():
     with pytest.raises(TypeError, match="max_episode_steps"):
         train(edited((WRAPPER[0], "    env = gym.wrappers.TimeLimit(env)  #")))
@@ -119,7 +125,7 @@ def test_a_forks_own_nan_and_state_do_no_harm():
     fork = edited(
         ("        self.rewarded = False", "        self.mine = []\n        self.rewarded = False"),
         ("            run.tick()  # Saves", "            run.log({'charts/mine': math.nan})\n"
-         "            state.mine.append(envs.global_step)\n            run.tick()  # Saves"),
+         "            state.mine.append(np.float32(envs.global_step))\n            run.tick()  # Saves"),
     )  # fmt: skip
     folder = fork.train(fork.Args(resume=train(fork), total_timesteps=192))
     assert saved_state(folder)["mine"] == [32, 64, 96, 128, 160, 192]

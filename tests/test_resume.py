@@ -356,7 +356,7 @@ def test_a_relative_model_file_is_found_from_another_folder(monkeypatch, capsys,
     assert summary(folder)["global_step"] == 256 and capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("value", [np.float32(1), {"a": deque()}, [torch.nn.Linear(1, 1)]], ids=type)
+@pytest.mark.parametrize("value", [np.zeros(1), {"a": deque()}, [torch.nn.Linear(1, 1)]], ids=type)
 def test_state_that_could_not_be_loaded_again_is_refused_at_the_first_save(monkeypatch, value):
     monkeypatch.setattr(
         ppo.TrainState, "__setattr__", lambda state, name, x: vars(state).update({name: x, "mine": value})

@@ -325,9 +325,9 @@ def test_each_env_holds_one_dimension_of_its_warm_up_actions_and_every_other_pus
     torch.manual_seed(0)
     last, starts = torch.full((100_000, 2), 7.0), torch.arange(100_000) < 50_000
     actions = sac.warm_up_actions(last, starts, hold)
-    assert actions[:50_000:2].std().item() == pytest.approx(1 / math.sqrt(3), abs=0.01)
-    assert actions[1::2, 1].abs().eq(1).all() == (hold > 1) and actions[1::2, 0].abs().mean() < 0.51
-    assert actions[50_000::2].ne(7).float().mean(dim=0).tolist() == pytest.approx([1 / hold, 1], rel=0.1)
+    assert actions[:50_000:4].std().item() == pytest.approx(1 / math.sqrt(3), abs=0.01)
+    assert actions[3::4, 1].abs().eq(1).all() == (hold > 1) and actions[3::4, 0].abs().mean() < 0.51
+    assert actions[50_000::4].ne(7).float().mean(dim=0).tolist() == pytest.approx([1 / hold, 1], rel=0.15)
 
 
 @pytest.mark.parametrize(("recency", "newest_quarter"), [(0, 0.25), (1, 0.5), (3, 0.5**0.5)])

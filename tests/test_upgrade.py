@@ -54,7 +54,7 @@ def test_each_of_ppos_weights_keeps_its_own_moments_and_bases(version, order):
     for now, then in enumerate(order):
         assert same(new["optimizer"]["state"][now], old["optimizer"]["state"][then])
     assert same(new["soap"], old.get("soap", {}))
-    assert new["scale_rewards"]["sizes"].eq(1 / old["agent"]["scale_reward.scale"].double()).all()
+    assert torch.allclose(3 / new["scale_rewards"]["sizes"], old["agent"]["scale_reward.scale"].double())
 
 
 @pytest.mark.parametrize("version", [1, 4])

@@ -101,7 +101,7 @@ def upgrade_reward_scale(agent: JsonObject, algorithm: str) -> dict[str, Tensor]
     scaler = upgrade_statistics(agent, "scale_reward.", "statistics.") | {"running": agent["scale_reward.running"]}
     if algorithm == "ppo":
         size = scaler["statistics.distance"].item() if scaler["statistics.count"] else 0
-        scaler["sizes"] = torch.full((31,), size or math.nan, dtype=torch.float64)
+        scaler["sizes"] = torch.full((31,), 3 * size or math.nan, dtype=torch.float64)
     return scaler
 
 
