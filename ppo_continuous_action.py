@@ -81,7 +81,8 @@ class Args:
 
     LOSS: ClassVar = "Loss"
     gamma: Fraction = 0.993  # Discount per step, in the advantages and in the rewards' scale.
-    gae_lambda: Fraction = 0.9  # 0 trusts the critic, 1 the sampled returns.
+    gae_lambda: Fraction = 0.8  # In the advantages: 0 trusts the critic, 1 the sampled returns.
+    value_lambda: Fraction | None = 0.95  # The same in the critic's targets; None takes --gae-lambda.
     objective: Literal["clip", "adaptive-kl", "fixed-kl", "none"] = "clip"  # What keeps the new policy near the old.
     clip_coef: NonNegative = 0.2  # Epsilon: how far the ratio may move from 1. Also the limit of --clip-vloss.
     kl_coef: NonNegative = 1.0  # Weight of the KL penalty; its first value under adaptive-kl.
@@ -178,6 +179,7 @@ class Args:
 REFERENCE = {  # --preset reference
     "gamma": 0.99,
     "gae_lambda": 0.95,
+    "value_lambda": None,
     "clip_vloss": True,
     "recompute_adv": False,
     "num_envs": 1,
@@ -395,7 +397,7 @@ class RewardScaler(nn.Module):
         if not rewards.any():
             return rewards
         self.sizes = self.sizes.roll(1)
-        self.sizes[0] = sums.square().mean().sqrt()
+        self.sizes[0] = max(sums.square().mean().sqrt(), rewards.abs().max())  # A last reward is in only one sum.
         return 3 * rewards / self.sizes.nanmedian()
 
 
@@ -628,9 +630,10 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
     needs_own_value = rollout.truncated.clone()
     needs_own_value[-1] = True
     next_values[needs_own_value] = agent.value(rollout.next_obs[needs_own_value])
-    advantages, targets = compute_gae(
-        rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
-    )
+    transitions = rollout.rewards, values, next_values, rollout.terminated, rollout.truncated
+    advantages, targets = compute_gae(*transitions, args.gamma, args.gae_lambda)
+    if args.value_lambda is not None:  # The policy needs little noise, and the critic needs to hear of late outcomes.
+        _, targets = compute_gae(*transitions, args.gamma, args.value_lambda)
     return advantages.flatten(), targets.flatten()
 
 
@@ -763,7 +766,8 @@ def train(args: Args) -> Path:
     with open_run(args) as run:
         state, envs = run.state, run.state.envs
         take_step = extras.compile(gradient_step, args) if extras and args.compile else gradient_step
-        tqdm.write(f"gamma {args.gamma:g}, lambda {args.gae_lambda:g}, {args.num_envs} envs x {args.num_steps} steps")
+        lambdas = f"lambda {args.gae_lambda:g}, value lambda {args.value_lambda}"
+        tqdm.write(f"gamma {args.gamma:g}, {lambdas}, {args.num_envs} envs x {args.num_steps} steps")
         while envs.global_step < args.budget:
             remaining = 1 - envs.global_step / args.budget if args.anneal_lr else 1
             others, actor = state.optimizer.param_groups

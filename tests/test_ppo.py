@@ -197,8 +197,16 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value)
     assert ppo.load_policy(folder).value(torch.zeros(1, 1)).item() == pytest.approx(value, abs=0.1)
 
 
+@pytest.mark.parametrize(("value_lambda", "target"), [(None, 1.75), (1, 3)])
+def test_the_critics_targets_have_a_lambda_of_their_own(value_lambda, target):
+    state, args = fresh(num_envs=1, num_steps=4, norm_reward=False, gamma=1, gae_lambda=0.5, value_lambda=value_lambda)
+    state.agent.value = lambda obs: 0 * obs[..., 0]
+    advantages, targets = ppo.estimate_advantages(state.agent, ppo.collect(state, args), args)
+    assert (advantages[0], targets[0]) == (1.75, target)
+
+
 def test_advantages_bootstrap_from_the_true_last_observation():
-    state, args = fresh(env_kwargs={"in_place": True}, num_steps=5, norm_obs=False, norm_reward=False, gae_lambda=0)
+    state, args = fresh(env_kwargs={"in_place": True}, num_steps=5, norm_obs=False, norm_reward=False, value_lambda=0)
     rollout = ppo.collect(state, args)
     assert rollout.obs[:, 0, 0].tolist() == [0, 1, 2, 0, 1] and rollout.rewards.eq(1).all()
     state.agent.value = lambda obs: obs[..., 0]

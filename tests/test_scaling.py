@@ -115,6 +115,10 @@ def test_rewards_are_divided_by_the_size_of_the_discounted_sum():
         assert scaled(script, **flags, reward_clip=2) == pytest.approx(2)
 
 
+def test_a_reward_that_is_paid_only_at_the_end_scales_to_three():
+    assert scaled(ppo, np.tile([0.0] * 49 + [70], 4))[-1] == 3
+
+
 def final_return(script, task, steps, **kwargs):
     quick = {"learning_starts": 1100, "batch_size": 64, "hidden_sizes": (32, 32)} if script is sac else {}
     args = script.Args(env_id=f"hard_envs:{task}-v0", env_kwargs=kwargs, total_timesteps=steps, **quick)

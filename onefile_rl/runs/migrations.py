@@ -22,6 +22,7 @@ WITHOUT_THE_FLAG: dict[str, JsonObject] = {
         "soap": False,
     },
     "ppo": {
+        "value_lambda": None,
         "activation": "tanh",
         "init_gain": math.sqrt(2),
         "weight_decay": 0.0,
