@@ -22,6 +22,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import gc
 import itertools
 import json
 import math
@@ -417,7 +418,8 @@ class ActionScaler(nn.Module):
         self.radius = nn.Buffer(torch.where(is_scaled, (high - low) / 2, 1), persistent=False)
 
     def forward(self, actions: Tensor) -> Tensor:
-        actions = (self.centre + self.radius * actions).clamp(self.low, self.high)
+        actions = torch.addcmul(self.centre, self.radius, actions)  # centre + radius × actions
+        actions = actions.clamp(self.low, self.high)
         return actions.reshape(actions.shape[:-1] + self.shape)
 
 
@@ -604,13 +606,13 @@ def collect(state: TrainState, args: Args) -> Rollout:
     agent, envs = state.agent, state.envs
     # Correlated noise is for a new policy's first steps, and ends sooner if each env has had three episodes by then.
     is_early = envs.global_step < args.correlated_steps and envs.episodes_ended < 3 * args.num_envs
-    steps = []
+    std, steps = agent.log_std.detach().exp(), []
     for _ in range(args.steps_per_env):
         obs = envs.obs
         with torch.inference_mode():
             agent.reset(envs.starts)
             state.noise = next_noise(state.noise, correlated=is_early and not args.init_from)
-            actions = agent.mean(agent.normalize(obs)) + agent.log_std.exp() * state.noise
+            actions = agent.mean(agent.normalize(obs)) + std * state.noise
             clipped_actions = agent.to_task_units(actions)  # For the env alone: the loss needs them as drawn.
         steps.append((obs, actions, *envs.step(clipped_actions)))
     obs, actions, next_obs, rewards, terminated, truncated = map(torch.stack, zip(*steps, strict=True))
@@ -829,8 +831,11 @@ def derive_seed(*key: int) -> int:
 
 def reseed(*key: int) -> None:
     """The global generators begin afresh at every tick, so their state needs no saving."""
-    for seed in random.seed, np.random.seed, torch.manual_seed:
-        seed(derive_seed(*key))
+    seed = derive_seed(*key)
+    random.seed(seed)
+    np.random.seed(seed)
+    for generator in torch.default_generator, *torch.cuda.default_generators:  # torch.manual_seed is far slower.
+        generator.manual_seed(seed)
 
 
 def checked(flag: str, value: Any, hint: Any) -> Any:
@@ -883,7 +888,8 @@ def parse_args(argv: list[str]) -> Args:
             heading = getattr(Args, name)
             continue
         values = f"default: {flags[name].default}" + (f"; reference: {REFERENCE[name]}" if name in REFERENCE else "")
-        usage = tyro.conf.arg(help=flags[name].helptext(), help_behavior_hint=f"({values})")
+        text = flags[name].helptext() if {"-h", "--help"} & set(argv) else None  # Finding it is slow.
+        usage = tyro.conf.arg(help=text, help_behavior_hint=f"({values})")
         groups[heading][name] = Annotated[str, as_json, usage] if hint == JsonObject else Annotated[hint, usage]
     table: Any = TypedDict
     layout = table("Flags", {title: table(title, group, total=False) for title, group in groups.items()})
@@ -930,8 +936,8 @@ class Episode:
     ending: Literal["whole", "cut", "unstable"] | None = None
 
     def add_term(self, name: str, value: Any) -> None:
-        if isinstance(value, float | int):
-            self.terms[name] += value
+        if isinstance(value, (float, int, np.floating)):
+            self.terms[name] += float(value)
         elif isinstance(value, dict):
             for key, part in value.items():
                 self.add_term(f"{name}/{key}", part)
@@ -1115,35 +1121,45 @@ def load_policy(run_dir: str | Path, best: bool = False) -> Agent:
     return rebuild_policy(read_run_file(Path(run_dir, "best_policy.pt" if best else "policy.pt")), args)
 
 
-def evaluation_env(args: Args) -> Env:
+def evaluation_envs(args: Args, count: int, cleanup: contextlib.ExitStack) -> list[Env]:
+    """Copy i begins i episodes on, so that the copies play different ones even if they ignore their seeds."""
     reseed(args.seed)
-    return Env(args, 0, **args.eval_env_kwargs)
+    envs = [Env(args, 0, **args.eval_env_kwargs) for _ in range(min(count, 32))]
+    for index, env in enumerate(envs):
+        cleanup.enter_context(env.task)
+        for _ in range(index):
+            env.reset(0)
+    return envs
 
 
-def play(policy: Agent, env: Env, number: int, sampled: bool = False) -> Iterator[None]:
-    """Play one episode, pausing before each step."""
-    env.reset(number)
+def play(policy: Agent, envs: list[Env], first: int, sampled: bool = False, skips: int = 0) -> Iterator[None]:
+    """Play episode `first` and those after it, one in each env, pausing before each step. The batch never shrinks."""
+    for number, env in enumerate(envs, start=first):
+        env.reset(number, skips)
     policy.reset()
-    while not env.episode.ending:
+    while not all(env.episode.ending for env in envs):
         yield
         with torch.inference_mode():
-            action = policy(torch.from_numpy(env.obs[None]), sampled).numpy()[0, ...]
-        env.step(action)
+            actions = policy(torch.from_numpy(np.array([env.obs for env in envs])), sampled).numpy()
+        for env, action in zip(envs, actions, strict=True):
+            if not env.episode.ending:
+                env.step(action)
 
 
-def evaluate(record: JsonObject, env: Env, args: Args, each_step: Callable[[], None]) -> JsonObject:
-    """One env plays all the episodes, so that they differ even if it ignores its seeds."""
+def evaluate(record: JsonObject, envs: list[Env], args: Args, each_step: Callable[[], None]) -> JsonObject:
     policy, episodes = rebuild_policy(record, args), []
-    time_limit = env.task.spec and env.task.spec.max_episode_steps
+    time_limit = envs[0].task.spec and envs[0].task.spec.max_episode_steps
     max_steps = time_limit or args.eval_max_steps or max(10_000, 2 * record["longest_episode"])
     reseed(args.seed)
-    for number in range(args.eval_episodes):
-        for _ in play(policy, env, number, args.sampled):
+    for first in range(0, args.eval_episodes, len(envs)):
+        group = envs[: args.eval_episodes - first]
+        skips = len(envs) - 1 if first else 0  # Past the episodes that the other copies have just played.
+        for length, _ in enumerate(play(policy, group, first, args.sampled, skips)):
             each_step()
-            require_finite("an evaluation observation", env.obs[None], record["global_step"])
-            if env.episode.length == max_steps:
+            require_finite("an evaluation observation", np.array([env.obs for env in group]), record["global_step"])
+            if length == max_steps:
                 break
-        episodes.append(env.episode)
+        episodes += [env.episode for env in group]
     returns, endings = np.array([each.total_reward for each in episodes]), [each.ending for each in episodes]
     require_finite("an evaluation reward", returns, record["global_step"])
     name = "eval_return" if set(endings) == {"whole"} else "eval_partial_return"
@@ -1168,17 +1184,17 @@ def evaluate_saved(folder: Path, typed: Args) -> None:
     args.eval_episodes, args.capture_video = args.eval_episodes or Args.eval_episodes, typed.capture_video
     torch.set_num_threads(args.threads)
     record = read_run_file(folder / ("best_policy.pt" if args.best else "policy.pt"))
-    with extras.evaluating(folder, args, record) if extras else NOTHING:
-        env = evaluation_env(args)
-        with env.task:
-            print(describe(evaluate(record, env, args, each_step=lambda: None), args))
+    is_one_copy = read_run_file(folder / "config.json")["args"]["eval_episodes"] == 0  # There may be no second.
+    with extras.evaluating(folder, args, record) if extras else NOTHING, contextlib.ExitStack() as cleanup:
+        envs = evaluation_envs(args, 1 if is_one_copy else args.eval_episodes, cleanup)
+        print(describe(evaluate(record, envs, args, each_step=lambda: None), args))
 
 
 class Run:
     """What happens between updates: logging, saving, evaluating and stopping."""
 
-    def __init__(self, args: Args, state: TrainState, eval_env: Env | None, folder: Path) -> None:
-        self.args, self.state, self.envs, self.eval_env = args, state, state.envs, eval_env
+    def __init__(self, args: Args, state: TrainState, eval_envs: list[Env], folder: Path) -> None:
+        self.args, self.state, self.envs, self.eval_envs = args, state, state.envs, eval_envs
         self.name, self.folder = folder, folder.resolve()  # An env may move the working folder.
         self.config: JsonObject = read_run_file(folder / "config.json") if args.resume else {"cwd": os.getcwd()}
         self.episodes: list[list[float]] = []  # The columns of episodes.csv, and the success or NaN.
@@ -1263,9 +1279,9 @@ class Run:
         write_run_file(self.folder / "checkpoint.pt", {"state": state, "policy": policy} | progress)
         write_run_file(self.folder / "policy.pt", policy)
 
-    def evaluate(self, env: Env) -> None:
+    def evaluate(self) -> None:
         record, best = self.policy_record(), self.evaluation["best_return"]
-        scores = evaluate(record, env, self.args, each_step=self.stop_if_asked)
+        scores = evaluate(record, self.eval_envs, self.args, each_step=self.stop_if_asked)
         name, score = next(iter(scores.items()))
         curve = "eval/episodic_return" if name == "eval_return" else "eval/partial_return"
         self.log({curve: score} | {f"eval/{name}": rate for name, rate in scores.items() if name.endswith("_rate")})
@@ -1292,8 +1308,8 @@ class Run:
         if self.crossed(args.checkpoint_every, self.last_tick) or is_last:
             self.save()
         needs_final_score = is_last and self.evaluation["global_step"] != step
-        if self.eval_env and (self.crossed(args.eval_every, self.last_evaluated) or needs_final_score):
-            self.evaluate(self.eval_env)
+        if self.eval_envs and (self.crossed(args.eval_every, self.last_evaluated) or needs_final_score):
+            self.evaluate()
         if not is_last:
             self.stop_if_asked()
         self.last_tick = step
@@ -1363,8 +1379,7 @@ def open_run(args: Args) -> Iterator[Run]:
         reseed(args.seed)
         fill_in_flags(args)
         state = TrainState(args, cleanup.enter_context(contextlib.closing(Envs(args, first_cuts(args)))))
-        eval_env = evaluation_env(args) if args.eval_episodes else None
-        cleanup.enter_context(eval_env.task if eval_env else NOTHING)
+        eval_envs = evaluation_envs(args, args.eval_episodes, cleanup)
 
         with contextlib.chdir(home):
             has_begun = bool(args.resume and any(args.resume.glob("*.pt")))
@@ -1372,7 +1387,7 @@ def open_run(args: Args) -> Iterator[Run]:
                 extras.load_networks(args, state)
             with extras.claiming(args) if extras else NOTHING:
                 folder = claim_folder(args, cleanup)
-            run = Run(args, state, eval_env, folder)
+            run = Run(args, state, eval_envs, folder)
             with extras.opening(run, has_begun) if extras else NOTHING:
                 if has_begun:
                     run.restore()
@@ -1403,6 +1418,7 @@ def open_run(args: Args) -> Iterator[Run]:
 
 
 def main() -> None:
+    gc.freeze()  # Or every full collection walks all that the libraries have made.
     try:
         with extras.main() if extras else NOTHING, tempfile.TemporaryDirectory() as cache:
             args = parse_args(sys.argv[1:] if SOURCE else [])  # A notebook's arguments are its kernel's.

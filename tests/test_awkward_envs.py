@@ -16,8 +16,17 @@ def awkward(name, **kwargs):
 
 
 @pytest.mark.parametrize("name", ["OwnSeed", "Days"])
-def test_evaluation_episodes_differ_though_the_env_ignores_its_seed(script, name):
-    assert summary(train(script, **awkward(name), eval_episodes=10))["eval_return_std"] > 0.1
+def test_evaluation_episodes_differ_though_the_env_ignores_its_seed(script, name, monkeypatch):
+    goals, step = set(), script.Env.step
+
+    def noting_the_goal(env, action):
+        goals.update([env.obs[0]] if env.stream == 0 else [])
+        return step(env, action)
+
+    folder = train(script, **awkward(name))
+    monkeypatch.setattr(script.Env, "step", noting_the_goal)
+    script.evaluate_saved(folder, script.Args(evaluate=folder, eval_episodes=70))
+    assert len(goals) == 70
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -157,11 +157,17 @@ MEMORY = """
 def test_a_policy_with_a_memory_is_told_when_each_episode_begins(created):
     docstring = re.search(r'"""An episode begins.*"""\n', SOURCE)[0]
     fork = edited((docstring, docstring + MEMORY), ("    def mean(self, obs: Tensor)", "    def unused(self, obs)"))
-    flags = {"env_kwargs": {"keep": True}, "log_std_init": -20, "total_timesteps": 32, "eval_episodes": 3}
+    flags = {
+        "env_kwargs": {"keep": True},
+        "log_std_init": -20,
+        "total_timesteps": 64,
+        "eval_every": 32,
+        "eval_episodes": 3,
+    }
     fork.update = lambda *_: {}
     folder = train(fork, **flags)
-    cut_short, evaluated = ([round(10 * action.item()) for action in env.actions] for env in created[-2:])
-    assert cut_short[:7] == [1, 1, 2, 3, 1, 2, 3] and evaluated == [1, 2, 3] * 3
+    cut_short, evaluated = ([round(10 * action.item()) for action in env.actions] for env in (created[-4], created[-1]))
+    assert cut_short[:7] == [1, 1, 2, 3, 1, 2, 3] and evaluated == [1, 2, 3] * 2
     policy = fork.load_policy(folder)
     assert [round(10 * policy(torch.zeros(1, 1)).item()) for _ in range(2)] == [1, 2]
 

@@ -256,7 +256,7 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value)
 def test_warm_up_and_policy_actions_are_stored_in_the_same_units(created):
     task = {"low": [0, -5], "high": [10, 1], "keep": True}
     actions = stored(train(sac, num_envs=1, env_kwargs=task))[:, 1:3]
-    np.testing.assert_allclose(created[-2].actions, actions.numpy() * [5, 3] + [5, -2], atol=1e-5)
+    np.testing.assert_allclose(created[-3].actions, actions.numpy() * [5, 3] + [5, -2], atol=1e-5)
     assert actions[:32].min() < -0.8 and actions[:32].max() > 0.8
 
 

@@ -91,9 +91,9 @@ def test_no_stream_is_shared_between_envs_seeds_or_evaluation(script, created):
         train(script, num_envs=4, seed=seed, env_kwargs={"keep": True})
     half = len(created) // 2
     used = (
-        created[half - 5 : half] + created[-5:]
-    )  # Four for training and one for evaluation, after those that are tried.
-    draws = [draw for env in used for draw in set(env.draws)]
+        created[half - 6 : half] + created[-6:]
+    )  # Four for training and two for evaluation, after those that are tried.
+    draws = [draw for env in used for draw in set(env.draws[-1:] + env.draws[1:])]
     assert len(set(draws)) == len(draws) > 80
 
 
@@ -200,7 +200,7 @@ def test_reward_terms_and_successes_have_curves(script, capsys):
 def test_a_long_run_of_tiny_episodes_thins_its_curves_but_not_its_table():
     state, args = fresh(ppo, env_kwargs={"terminate_at": 1}, total_timesteps=10**6, num_steps=500)
     with contextlib.ExitStack() as cleanup:
-        ppo.Run(args, state, None, Path()).open_logs(cleanup)
+        ppo.Run(args, state, [], Path()).open_logs(cleanup)
         ppo.collect(state, args)
     assert len(episodes(Path())) == 1000 and len(curves(Path())["charts/episodic_return"]) == 100
 

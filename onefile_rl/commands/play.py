@@ -60,7 +60,7 @@ def watch(script: Script, policy: Policy, args: Flags, seconds: float) -> None:
         next_frame = time.monotonic()
         deadline = next_frame + seconds
         for episode in itertools.count():
-            for _ in script.play(policy, env, episode):
+            for _ in script.play(policy, [env], episode):
                 if not viewer.is_running() or time.monotonic() > deadline:
                     return
                 viewer.sync()

@@ -21,8 +21,8 @@ from onefile_rl.runs.protocol import Env, Flags, JsonObject, Script
 
 Task = gym.Env[Any, Any]
 KEEPS_STATE = (
-    "ignores its seed, or keeps state across resets, as a curriculum does. Evaluation has a copy of its own, which "
-    "begins where a new one does (--eval-env-kwargs can set that), and so does every copy after --resume"
+    "ignores its seed, or keeps state across resets, as a curriculum does. Evaluation has copies of its own, which "
+    "begin where a new one does (--eval-env-kwargs can set that), and so does every copy after --resume"
 )
 
 

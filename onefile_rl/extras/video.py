@@ -86,7 +86,7 @@ def film(
         options = as_gif if path.suffix == ".gif" else {"fps": fps, "macro_block_size": 2}
         try:
             with imageio.get_writer(partial, **options) as writer:
-                for _ in itertools.islice(script.play(policy, env, 0, args.sampled), 0, steps, stride):
+                for _ in itertools.islice(script.play(policy, [env], 0, args.sampled), 0, steps, stride):
                     frame = Image.fromarray(np.asarray(env.task.render(), np.uint8))
                     writer.append_data(np.asarray(ImageOps.pad(frame, size)))
             partial.replace(path)
