@@ -27,7 +27,7 @@ class Training(threading.local):
 
     home: Path
     cleanup: contextlib.ExitStack
-    memory: float
+    memory = 0.0
 
 
 class Extras:
