@@ -667,10 +667,10 @@ def total_loss(agent: Agent, batch: Batch, kl_coef: Tensor, args: Args) -> tuple
 
 def gradient_step(state: TrainState, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """One step down the loss of one minibatch.  -> ratios [B], the parts worth logging"""
-    others, actor = state.optimizer.param_groups
     loss, ratio, parts = total_loss(state.agent, batch, state.kl_coef, args)
     state.optimizer.zero_grad()
     loss.backward()
+    others, actor = state.optimizer.param_groups
     if args.max_grad_norm:
         nn.utils.clip_grad_norm_(others["params"] + actor["params"], args.max_grad_norm, foreach=not args.compile)
     state.soap.step()  # With --no-soap, this is the optimiser's own step.

@@ -1,7 +1,7 @@
 """The defaults solve ordinary tasks that are nothing like the robots."""
 
 import pytest
-from helpers import summary
+from helpers import episodes, summary
 
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
@@ -13,10 +13,15 @@ def trained(script, task, steps, **flags):
 
 @pytest.mark.parametrize(("task", "steps", "flags", "least"), [
     ("Progress", 100_000, {}, 0.97), ("SlowProgress", 200_000, {"num_envs": 256}, 0.97), ("Ledge", 100_000, {}, 0.93),
-    ("Year", 50_000, {"eval_episodes": 1}, -400), ("OwnLimit", 60_000, {}, -18),
+    ("Year", 50_000, {"eval_episodes": 1}, -400),
 ])  # fmt: skip
 def test_ppo_solves(task, steps, flags, least):
     assert summary(trained(ppo, task, steps, **flags))["eval_return"] > least
+
+
+def test_it_does_not_matter_where_a_time_limit_is_declared():
+    own, declared = trained(ppo, "OwnLimit", 6000), trained(ppo, "Reach", 6000, env_kwargs={"max_episode_steps": 50})
+    assert episodes(own) == episodes(declared) != []
 
 
 def test_sac_keeps_a_prize_that_it_has_hardly_seen():

@@ -319,7 +319,7 @@ def test_correlated_noise_is_standard_normal_with_a_memory_in_every_other_env():
         assert (before * after).mean(dim=1).tolist() == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize(("episode_length", "steps"), [(1000, 500), (167, 1000)])
+@pytest.mark.parametrize(("episode_length", "steps"), [(1000, 500), (166, 1000)])
 def test_noise_is_correlated_only_for_the_first_steps_and_three_episodes(episode_length, steps):
     task = {"max_episode_steps": episode_length}
     state, args = fresh(env_kwargs=task, num_envs=1, num_steps=500, correlated_steps=steps)

@@ -119,6 +119,18 @@ def test_a_fork_that_cannot_be_traced_still_trains(graphs, monkeypatch, capsys):
 
 
 @needs_a_compiler
+def test_a_step_whose_gradients_the_tracer_would_lose_still_learns(graphs, monkeypatch):
+    step = ppo.gradient_step
+
+    def looking_first(state, batch, args):
+        others, actor = state.optimizer.param_groups
+        return step(state, batch, args)
+
+    monkeypatch.setattr(ppo, "gradient_step", looking_first)
+    assert saved_state(train(ppo, env_id="Pendulum-v1", compile=True))["optimizer"]["state"][0]["step"] == 16
+
+
+@needs_a_compiler
 def test_compiled_code_is_cached_for_the_user_and_resumes_exactly(tmp_path):
     (tmp_path / "temp").mkdir()
     places = {"TMPDIR": str(tmp_path / "temp"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
@@ -132,6 +144,7 @@ ppo.train(ppo.Args(**{flags | {"total_timesteps": 128}}, run_dir="resumed"))"""
     resume = [sys.executable, ppo.__file__, "--resume", "resumed", "--total-timesteps", "256"]
     assert subprocess.run(resume, env=environ, capture_output=True, check=True).stderr == b""
     assert same(saved_state(Path("whole")), saved_state(Path("resumed")))
+    assert saved_state(Path("whole"))["optimizer"]["state"][0]["step"] == 32
     assert kernels and kernels == set((tmp_path / "cache").rglob("*.so"))
     assert not [name for _, _, names in os.walk(tmp_path / "temp") for name in names]
 

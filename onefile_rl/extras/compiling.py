@@ -77,6 +77,9 @@ class TraceableAdam:
 
     @torch.no_grad()
     def step(self) -> None:
+        if all(weight.grad is None for group in self.optimizer.param_groups for weight in group["params"]):
+            # The tracer loses them if a step reads the optimiser's weights before its networks do.
+            raise RuntimeError("no gradient reached the optimiser")
         for group in self.optimizer.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             states = [self.optimizer.state[weight] for weight in weights]
