@@ -1046,7 +1046,8 @@ def parse_args(argv: list[str]) -> Args:
         groups[heading][name] = Annotated[str, as_json, usage] if hint == JsonObject else Annotated[hint, usage]
     table: Any = TypedDict
     layout = table("Flags", {title: table(title, group, total=False) for title, group in groups.items()})
-    typed: Any = tyro.cli(tyro.conf.OmitArgPrefixes[layout], args=argv, description=Args.__doc__, registry=registry)
+    no_prefixes = (tyro.conf.OmitArgPrefixes,)
+    typed: Any = tyro.cli(layout, args=argv, description=Args.__doc__, registry=registry, config=no_prefixes)
     return Args(**{name: value for group in typed.values() for name, value in group.items()})
 
 
@@ -1226,7 +1227,8 @@ class Envs:
 
 
 # A fork's state may come to hold one of NumPy's numbers long after the first save.
-torch.serialization.add_safe_globals([np.dtype, np.float64().__reduce__()[0], *(type(np.dtype(c)) for c in "?ilfd")])
+NUMPY_NUMBERS: list[Any] = [np.dtype, np.float64().__reduce__()[0], *(type(np.dtype(code)) for code in "?ilfd")]
+torch.serialization.add_safe_globals(NUMPY_NUMBERS)
 
 
 def write_run_file(path: Path, content: JsonObject) -> None:

@@ -114,10 +114,12 @@ class Year(Task):
         return self.begin(), reward, False, False, {}
 
 
-gym.register("small/Reach-v0", Reach, max_episode_steps=200)
-gym.register("small/OwnLimit-v0", Reach, kwargs={"steps": 50})
-gym.register("small/Progress-v0", Progress, max_episode_steps=1000)
-gym.register("small/SlowProgress-v0", Progress, max_episode_steps=1000, kwargs={"effort": 0.001, "dt": 0.05})
-gym.register("small/Ledge-v0", Ledge, max_episode_steps=100)
-gym.register("small/Prize-v0", Prize, max_episode_steps=100)
-gym.register("small/Year-v0", Year, max_episode_steps=8760)
+gym.register("small/Reach-v0", f"{__name__}:Reach", max_episode_steps=200)
+gym.register("small/OwnLimit-v0", f"{__name__}:Reach", kwargs={"steps": 50})
+gym.register("small/Progress-v0", f"{__name__}:Progress", max_episode_steps=1000)
+gym.register(
+    "small/SlowProgress-v0", f"{__name__}:Progress", max_episode_steps=1000, kwargs={"effort": 0.001, "dt": 0.05}
+)
+gym.register("small/Ledge-v0", f"{__name__}:Ledge", max_episode_steps=100)
+gym.register("small/Prize-v0", f"{__name__}:Prize", max_episode_steps=100)
+gym.register("small/Year-v0", f"{__name__}:Year", max_episode_steps=8760)
