@@ -482,6 +482,7 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     """a = tanh(u), u = μ + σ ξ, and log π(a) = Σ [log N(u) - log(1 - a²)].  All [B, A] -> [B, A], [B]
 
     log(1 - tanh² u) is written as 2 (log 2 - u - softplus(-2u)), which stays finite where tanh rounds to ±1.
+    torch.distributions would work ξ out again from u, which slows every update.
     """
     u = mean + log_std.exp() * noise
     log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std

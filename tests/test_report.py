@@ -129,6 +129,12 @@ def test_awkward_runs_are_read_rightly_or_left_out_with_a_note():
     assert read_episodes(table.parent).tolist() == [[10, 1.5, 1]]
 
 
+def test_points_between_thousands_are_not_read_as_decimals(tmp_path):
+    (tmp_path / "episodes.csv").write_text("global_step;return;length;seconds\n1.088;1,5;10;1\n")
+    with pytest.raises(errors.UserError, match="thousands separators"):
+        read_episodes(tmp_path)
+
+
 def test_success_rates_and_runs_without_a_final_return():
     for seed, changes in enumerate([{"success_rate": 0.5}, {"success_rate": 1}, {"eval_return": None}]):
         path = make_run("A", seed, 7) / "summary.json"

@@ -46,7 +46,7 @@ def number(cell: str, has_decimal_commas: bool) -> float:
 
 
 def read_episodes(folder: Path, columns: tuple[str, ...] = ("global_step", "return", "seconds")) -> np.ndarray:
-    """Rows of these columns. A live run's unfinished last line is left out."""
+    """Rows of these columns, of which the first is the step. A live run's unfinished last line is left out."""
     path = folder / "episodes.csv"
     try:
         finished, text = (folder / "summary.json").exists(), path.read_text(encoding="utf-8-sig")
@@ -55,7 +55,12 @@ def read_episodes(folder: Path, columns: tuple[str, ...] = ("global_step", "retu
         header, *rows = csv.reader(lines if finished else lines[:-1], delimiter=";" if has_decimal_commas else ",")
         indices = [[name.strip().lower() for name in header].index(name) for name in columns]
         cells = [[row[index] for index in indices] for row in rows if "".join(row).strip()]
-        return np.array([[number(cell, has_decimal_commas) for cell in row] for row in cells]).reshape(-1, len(columns))
+        table = np.array([[number(cell, has_decimal_commas) for cell in row] for row in cells]).reshape(
+            -1, len(columns)
+        )
+        if (table[:, 0] % 1 > 0).any():
+            raise ValueError("a step is not whole, so save it without thousands separators")
+        return table
     except (ValueError, IndexError, OSError, csv.Error) as error:
         raise UserError(f"cannot read {path} as global_step,return,length,seconds: {error}") from error
 
