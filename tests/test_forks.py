@@ -131,6 +131,16 @@ def test_a_forks_own_nan_and_state_do_no_harm():
     assert saved_state(folder)["mine"] == [32, 64, 96, 128, 160, 192]
 
 
+def test_after_an_envs_error_a_forks_own_count_agrees_with_the_runs():
+    fork = edited(
+        ("        self.rewarded = False", "        self.count = 0\n        self.rewarded = False"),
+        ("envs.step(clipped_actions)))\n", "envs.step(clipped_actions)))\n        state.count += args.num_envs\n"),
+    )
+    with pytest.raises(FileNotFoundError):
+        train(fork, env_kwargs={"bug_at": 25}, run_dir="run")
+    assert saved_state(Path("run"))["count"] == saved_state(Path("run"))["envs"]["global_step"] == 48
+
+
 def test_a_fork_with_a_scaler_of_its_own_is_fine_tuned_with_other_envs():
     fork = edited(
         ("        self.to_task_units =", "        self.costs = RewardScaler(args)\n        self.to_task_units =")

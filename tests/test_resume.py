@@ -373,3 +373,14 @@ def test_a_disk_without_locks_is_named(monkeypatch):
     monkeypatch.setattr(fcntl, "flock", flock)
     with pytest.raises(ppo.UserError, match=r"lock run \(No locks available\)"):
         train(ppo, run_dir="run")
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_on_a_disk_without_flock_a_run_still_has_one_writer(monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    folder = train(ppo)
+    with filelock.FileLock(folder / ".lock"), pytest.raises(ppo.UserError, match="another process"):
+        ppo.train(ppo.Args(resume=folder, total_timesteps=256))

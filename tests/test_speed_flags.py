@@ -43,6 +43,15 @@ def test_workers_know_a_task_that_the_program_registered_and_round_as_the_run_do
     assert episodes(folders[0]) == episodes(folders[1])
 
 
+def test_with_workers_a_gpus_generator_still_follows_the_seed(monkeypatch):
+    stand_in, seeds = torch.Generator(), set()
+    monkeypatch.setattr(torch.cuda, "default_generators", (stand_in,))
+    for seed in 1, 2:
+        train(ppo, num_workers=2, seed=seed, eval_episodes=0)
+        seeds.add(stand_in.initial_seed())
+    assert len(seeds) == 2
+
+
 def test_an_error_in_a_worker_arrives_with_its_traceback():
     result = python(*remote("raise"))
     assert result.returncode == 1 and 'in step\n    raise KeyError("a bug in a worker\'s env")' in result.stderr
