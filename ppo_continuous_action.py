@@ -75,6 +75,8 @@ class Args:
     env_id: str = "HalfCheetah-v5"  # A task with Box actions; module:Name-v0 imports the module first.
     env_kwargs: JsonObject = field(default_factory=dict)  # Arguments for the task's constructor.
     wrappers: tuple[str, ...] = ()  # Callables from env to env, each as module:name, applied in order.
+    vectorized: bool = False  # The task is one batched env: a vector entry point, envpool:Name-v0 or module:callable.
+    critic_only: tuple[str, ...] = ()  # Keys of a Dict observation that the policy never sees.
     total_timesteps: Count = 1_000_000  # The budget, in transitions over all envs.
     preset: Literal["fast", "reference"] = "fast"  # Our tuned settings, or the textbook's. A flag beats the preset.
     seed: Annotated[int, 0, 2**32 - 1] = 1  # On a CPU, the same seed repeats a run exactly.
@@ -212,9 +214,13 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
     import mujoco  # Late, because the import fixes the rendering backend.
 
     mujoco.set_mju_user_warning(on_mujoco_warning)  # Or it writes MUJOCO_LOG.TXT.
-    env = gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs | kwargs)
+    if extras and args.vectorized:
+        env, wrappers = extras.batch_of_one(args, **kwargs), []  # It has --wrappers around the batch.
+    else:
+        env = gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs | kwargs)
+        wrappers = list(args.wrappers)
     # Add wrappers of your own here. They see raw values and apply to evaluation too, and their state is not saved.
-    for name in args.wrappers:
+    for name in wrappers:
         env = pkgutil.resolve_name(name)(env)
         if not isinstance(env, gym.Env):
             raise UserError(f"--wrappers {name} must be a callable from env to env, but it returned {env!r}")
@@ -231,10 +237,15 @@ def on_mujoco_warning(text: str) -> None:
 class Spaces(NamedTuple):
     """What the networks need to know about the task."""
 
-    obs_dim: int
+    obs_dim: int  # The features that the policy sees.
     action_shape: tuple[int, ...]
     low: list[float]
     high: list[float]
+    critic_only_dim: int  # Those that follow them in training.
+
+    @property
+    def width(self) -> int:
+        return self.obs_dim + self.critic_only_dim
 
 
 def read_spaces(env: gym.Env[Any, Any], args: Args) -> Spaces:
@@ -244,12 +255,22 @@ def read_spaces(env: gym.Env[Any, Any], args: Args) -> Spaces:
         raise UserError(f"{args.env_id} has the actions {actions}, and this script needs a continuous Box: {way_out}")
     if (actions.low == actions.high).all():
         raise UserError(f"no action of {args.env_id} can move, as low equals high: give each actuator a ctrlrange")
-    obs_dim = gym.spaces.flatdim(env.observation_space) * args.obs_history + actions.low.size * (args.obs_history - 1)
-    return Spaces(obs_dim, actions.shape, actions.low.ravel().tolist(), actions.high.ravel().tolist())
+    obs_dim, critic_only_dim = count_features(env, args)
+    return Spaces(obs_dim, actions.shape, actions.low.ravel().tolist(), actions.high.ravel().tolist(), critic_only_dim)
+
+
+def count_features(env: gym.Env[Any, Any], args: Args) -> tuple[int, int]:
+    """-> the policy's, the critic-only ones"""
+    space: Any = env.observation_space
+    hidden = sum(gym.spaces.flatdim(space[key]) for key in set(args.critic_only))
+    shown = gym.spaces.flatdim(space) - hidden
+    if hidden and not shown:
+        raise UserError("--critic-only hides every entry of the observation: leave at least one for the policy")
+    return shown + (shown + gym.spaces.flatdim(env.action_space)) * (args.obs_history - 1), hidden
 
 
 class Features(gym.Wrapper[Any, Any, Any, Any]):
-    """What the agent sees: one flat vector. With a history it is [oldest observation, action, ..., newest]."""
+    """What the agent sees: one flat vector, [oldest observation, action, ..., newest, its critic-only entries]."""
 
     went_unstable = False  # MuJoCo has given up on a step, and reset its state.
 
@@ -257,12 +278,24 @@ class Features(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.spaces, self.history = read_spaces(env, args), args.obs_history
         self.task_space, self.action_dtype = env.observation_space, env.action_space.dtype
+        if isinstance(self.task_space, gym.spaces.Dict):
+            hidden_last = sorted(self.task_space.items(), key=lambda entry: entry[0] in args.critic_only)
+            self.task_space = gym.spaces.Dict(hidden_last)
+
+    def padded(self, obs: np.ndarray) -> np.ndarray:
+        """As an episode begins. Like `shifted`, it takes flat values, of one env or of a batch."""
+        shown = obs[..., : obs.shape[-1] - self.spaces.critic_only_dim]
+        no_action = np.zeros((*obs.shape[:-1], gym.spaces.flatdim(self.action_space)))
+        return np.concatenate([shown, no_action] * (self.history - 1) + [obs], axis=-1)
+
+    def shifted(self, seen: np.ndarray, action: np.ndarray, obs: np.ndarray) -> np.ndarray:
+        """The oldest observation and action drop out."""
+        return np.concatenate([seen[..., : self.spaces.obs_dim], action, obs], axis=-1)[..., -self.spaces.width :]
 
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
-        obs, no_action = flat(self.task_space, obs), np.zeros(gym.spaces.flatdim(self.action_space))
-        self.seen = np.concatenate([obs, no_action] * (self.history - 1) + [obs])  # The past is padded.
-        if len(self.seen) != self.spaces.obs_dim:
+        self.seen = self.padded(flat(self.task_space, obs))
+        if len(self.seen) != self.spaces.width:
             raise UserError("reset must return (observation, info), and the observation must fit observation_space")
         Features.went_unstable, self.worst_reward = False, math.inf
         return self.seen, info
@@ -274,9 +307,7 @@ class Features(gym.Wrapper[Any, Any, Any, Any]):
             return self.cut_at_blow_up(reward)
         self.worst_reward = min(self.worst_reward, reward)
         newest = flat(self.task_space, obs)
-        if self.history > 1:  # The oldest observation and action drop out.
-            newest = np.concatenate([self.seen, flat(self.action_space, action), newest])[-len(self.seen) :]
-        self.seen = newest
+        self.seen = self.shifted(self.seen, flat(self.action_space, action), newest) if self.history > 1 else newest
         return self.seen, reward, bool(terminated), bool(truncated), info or {}
 
     def cut_at_blow_up(self, reward: float) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -449,21 +480,20 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        sizes, action_dim = (spaces.obs_dim, *args.hidden_sizes), len(spaces.low)
-        shared_sizes = sizes if args.shared_trunk else ()  # With no layers, a Sequential passes its input on.
-        own_sizes = () if args.shared_trunk else sizes
-        self.trunk = hidden_layers(shared_sizes, args)
-        self.actor = hidden_layers(own_sizes, args)
+        self.spaces, action_dim = spaces, len(spaces.low)
+        sizes, critic_sizes = (spaces.obs_dim, *args.hidden_sizes), (spaces.width, *args.hidden_sizes)
+        self.trunk = hidden_layers(sizes if args.shared_trunk else (), args)  # With no layers, it passes its input on.
+        self.actor = hidden_layers(() if args.shared_trunk else sizes, args)
         self.actor.append(linear(sizes[-1], action_dim, gain=0.01))  # So that every mean starts near 0.
-        self.critic = hidden_layers(own_sizes, args, args.critic_layer_norm)
+        self.critic = hidden_layers(() if args.shared_trunk else critic_sizes, args, args.critic_layer_norm)
         self.critic.append(linear(sizes[-1], 1, gain=1.0))
         self.log_std = nn.Parameter(torch.full((action_dim,), args.log_std_init))
         self.float()  # An env may have changed torch's default.
-        self.normalize = Normalizer(spaces.obs_dim, args.obs_clip if args.norm_obs else math.inf)
+        self.normalize = Normalizer(spaces.width, args.obs_clip if args.norm_obs else math.inf)
         self.to_task_units = ActionScaler(spaces, args.scale_actions)
 
     def mean(self, obs: Tensor) -> Tensor:
-        return self.actor(self.trunk(obs))
+        return self.actor(self.trunk(obs[..., : self.spaces.obs_dim]))
 
     def policy(self, obs: Tensor) -> Normal:
         return Normal(self.mean(obs), self.log_std.exp(), validate_args=False)
@@ -476,7 +506,7 @@ class Agent(nn.Module):
 
     def forward(self, raw_obs: Tensor, sampled: bool = False) -> Tensor:
         """The policy as it is deployed: raw observations in, actions in the task's units out."""
-        obs = self.normalize(raw_obs)
+        obs = self.normalize(nn.functional.pad(raw_obs, (0, self.spaces.critic_only_dim)))  # Zeros that nothing reads.
         return self.to_task_units(self.policy(obs).sample() if sampled else self.mean(obs))
 
 
@@ -614,7 +644,8 @@ def collect(state: TrainState, args: Args) -> Rollout:
             state.noise = next_noise(state.noise, correlated=is_early and not args.init_from)
             actions = agent.mean(agent.normalize(obs)) + std * state.noise
             clipped_actions = agent.to_task_units(actions)  # For the env alone: the loss needs them as drawn.
-        steps.append((obs, actions, *envs.step(clipped_actions)))
+        outcome = envs.step(clipped_actions)
+        steps.append((obs[envs.rows], actions[envs.rows], *outcome))
     obs, actions, next_obs, rewards, terminated, truncated = map(torch.stack, zip(*steps, strict=True))
     if args.norm_obs:  # Before the update, so that it never sees raw units. That moves the "old" policy very slightly.
         agent.normalize.update(obs)
@@ -728,6 +759,8 @@ def fill_in_flags(args: Args) -> None:
     if args.preset == "fast" and "num_envs" not in args.given:
         args.num_envs = math.ceil(2048 / args.num_steps) if args.num_steps else envs_that_fit(args)
     args.num_steps = args.steps_per_env
+    if args.critic_only and args.shared_trunk:
+        raise UserError("--shared-trunk would show the policy what --critic-only hides: leave it out")
     if args.batch_size < 2 * args.num_minibatches:
         raise UserError(f"a rollout of {args.batch_size} is too small: lower --num-minibatches, or raise --num-steps")
 
@@ -742,10 +775,10 @@ class TrainState:
     """Everything that changes in a run. Each attribute is saved: a tensor, a plain value, or its `state_dict`."""
 
     def __init__(self, args: Args, envs: Envs) -> None:
-        spaces, device, widths = envs.spaces, envs.device, (envs.spaces.obs_dim, *args.hidden_sizes)
+        spaces, device, widths = envs.spaces, envs.device, (envs.spaces.width, *args.hidden_sizes)
         if extras:
             extras.require_memory(8 * sum(map(math.prod, itertools.pairwise(widths))), "the networks", "--hidden-sizes")
-            extras.require_memory(args.batch_size * (16 * spaces.obs_dim + sum(widths)), "a rollout", "--num-steps")
+            extras.require_memory(args.batch_size * (16 * spaces.width + sum(widths)), "a rollout", "--num-steps")
         self.envs = envs  # Has the present `obs`, `step(actions)`, and `global_step`, the transitions so far.
         self.agent = Agent(args, spaces).to(device).eval()
         self.scale_rewards = RewardScaler(args).to(device)
@@ -798,6 +831,7 @@ SOURCE = SCRIPT.read_bytes() if "__file__" in globals() else b""  # Read now, si
 RARER_SIGNALS = {"SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"}  # These too save and stop a run.
 CSV_ROW = "{0:.0f},{1},{2:.0f},{3:.3f}\n"
 NOTHING = contextlib.nullcontext()
+PACKAGE_FLAGS = "vectorized", "init_from", "compile", "capture_video", "track"  # A lone copy cannot serve these.
 OPERATING_FLAGS = {  # These leave what is learned as it is, so a resumed run may change them.
     "run_dir", "resume", "allow_other_code", "checkpoint_every", "log_info", "capture_video", "track",
     "wandb_project_name", "wandb_entity", "save_model", "eval_every", "eval_episodes", "eval_max_steps", "evaluate",
@@ -902,7 +936,7 @@ def resolve_args(typed: Args) -> Args:
     """The flags to go by: those given, and for the rest those of the run that is resumed, scored or fine-tuned."""
     if extras:
         typed = extras.vet_flags(typed)
-    elif typed.init_from or typed.num_workers > 1 or typed.compile or typed.capture_video or typed.track:
+    elif typed.num_workers > 1 or any(getattr(typed, name) for name in PACKAGE_FLAGS):
         raise UserError("one of these flags needs the onefile-rl package: run `pip install .` in a clone of it")
     folder = typed.resume or typed.evaluate
     if not folder or (typed.run_dir and not (folder / "config.json").exists()):
@@ -914,7 +948,17 @@ def resolve_args(typed: Args) -> Args:
     if extras:
         saved = extras.vet_saved_flags(folder, given)
     before = Args(**saved)
-    variants = {"best", "sampled", "seed", "env_id", "env_kwargs", "eval_env_kwargs", "wrappers"}
+    variants = {
+        "best",
+        "sampled",
+        "seed",
+        "env_id",
+        "env_kwargs",
+        "eval_env_kwargs",
+        "wrappers",
+        "vectorized",
+        "critic_only",
+    }
     for name in given.keys() - OPERATING_FLAGS - (variants if typed.evaluate else {"total_timesteps"}):
         if given[name] != (value := getattr(before, name)):
             raise UserError(f"--{name.replace('_', '-')} {given[name]} contradicts the run's {value}: leave it out")
@@ -1008,69 +1052,99 @@ class Env:
         return self.obs, self.episode.length, is_exact
 
 
-class Envs:
-    """The training envs, stepped together. One whose episode ends is reset within the same step."""
+class Copies:
+    """Copies of the task, stepped together. One whose episode ends is reset within the same step."""
+
+    rows = slice(None)  # Each copy makes a transition at every step.
 
     def __init__(self, args: Args, cuts: list[int]) -> None:
-        self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         self.workers = extras.start_workers(args, cuts) if extras and args.num_workers > 1 else None
         own_cuts = cuts[: self.workers.first] if self.workers else cuts
-        self.copies = [Env(args, 1 + index, cut_at) for index, cut_at in enumerate(own_cuts)]
-        self.spaces, self.global_step, self.episodes_ended = self.copies[0].spaces, 0, 0
-        self.on_step: Callable[[np.ndarray, np.ndarray, tuple[Any, ...]], None] = lambda *_: None
-
-        # Copies that ignore their seeds start alike, and then all walk the same sequence. So they take turns at it.
-        first, obs = (np.array(self.call(Env.reset, [0] * len(cuts))) for _ in range(2))
-        same_under_other_seeds, varies_under_one_seed = (first == first[0]).all(axis=0), (first != obs).any(axis=0)
-        if (same_under_other_seeds & varies_under_one_seed).any():
-            obs = np.array(self.call(Env.take_turns, range(len(cuts))))
-        self.observe(obs, starts=np.ones(len(cuts), bool))
-        reseed(args.seed)  # Making an env may have seeded the generators.
-        self.torch_seed = derive_seed(args.seed)
+        self.envs = [Env(args, 1 + index, cut_at) for index, cut_at in enumerate(own_cuts)]
+        self.sample, self.count = self.envs[0], len(cuts)
 
     def call(self, method: Callable[[Env, Any], Any], arguments: Any) -> list[Any]:
         """Call a method of every copy, each with its own argument."""
         if self.workers:
-            return self.workers.call(method, self.copies, arguments)
-        return list(map(method, self.copies, arguments))
+            return self.workers.call(method, self.envs, arguments)
+        return list(map(method, self.envs, arguments))
+
+    def reset(self) -> np.ndarray:
+        """Copies that ignore their seeds start alike, and would walk the same sequence. So they take turns at it."""
+        first, obs = (np.array(self.call(Env.reset, [0] * self.count)) for _ in range(2))
+        same_under_other_seeds, varies_under_one_seed = (first == first[0]).all(axis=0), (first != obs).any(axis=0)
+        if (same_under_other_seeds & varies_under_one_seed).any():
+            return np.array(self.call(Env.take_turns, range(self.count)))
+        return obs
+
+    def step(self, actions: np.ndarray) -> tuple[list[np.ndarray], dict[int, Any]]:
+        """-> [next_obs, rewards, terminated, truncated, the observations to act on], the episodes that have ended"""
+        *columns, episodes = zip(*self.call(Env.step_and_reset, actions), strict=True)
+        return list(map(np.array, columns)), {index: episode for index, episode in enumerate(episodes) if episode}
+
+    def snapshots(self) -> list[Any]:
+        snapshots = self.call(Env.snapshot, [None] * self.count)
+        return [(number, torch.from_numpy(actions), *rest) for number, actions, *rest in snapshots]
+
+    def restore(self, snapshots: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """-> the observations, and whether each begins an episode"""
+        snapshots = [(number, actions.numpy().copy(), *rest) for number, actions, *rest in snapshots]
+        obs, lengths, are_exact = map(np.array, zip(*self.call(Env.replay, snapshots), strict=True))
+        if not are_exact.all():
+            print("warning: the env did not replay exactly, so it resumes with fresh episodes", file=sys.stderr)
+        return obs, lengths == 0
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.task.close()
+        if self.workers:
+            self.workers.close()
+
+
+class Envs:
+    """The training envs, as tensors that have been checked and counted."""
+
+    def __init__(self, args: Args, cuts: list[int]) -> None:
+        self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+        self.source = extras.open_batch(args) if extras and args.vectorized else Copies(args, cuts)
+        self.spaces, self.global_step, self.episodes_ended = Spaces(*self.source.sample.spaces), 0, 0
+        self.on_step: Callable[[np.ndarray, np.ndarray, dict[int, Any]], None] = lambda *_: None
+        self.observe(self.source.reset(), starts=np.ones(len(cuts), bool))
+        reseed(args.seed)  # Making an env may have seeded the generators.
+        self.torch_seed = derive_seed(args.seed)
 
     def observe(self, obs: np.ndarray, starts: np.ndarray) -> None:
         require_finite("an observation", obs, self.global_step)
         self.obs, self.starts = torch.from_numpy(obs).to(self.device), torch.from_numpy(starts).to(self.device)
 
     def step(self, actions: Tensor) -> list[Tensor]:
-        """-> next_obs, rewards, terminated, truncated, all from before any reset. Act on `self.obs` next."""
+        """-> next_obs, rewards, terminated, truncated, all from before any reset. Act on `self.obs` next.
+
+        They follow from obs[self.rows] and actions[self.rows]. That is every row in order, unless a batched env has
+        spent this step on resetting some: each of those repeats another's transition, marked as truncated.
+        """
         step = self.global_step + len(actions)
         require_not_diverged("the policy's action", actions, step)
-        *columns, obs, episodes = zip(*self.call(Env.step_and_reset, actions.numpy(force=True)), strict=True)
-        next_obs, rewards, terminated, truncated = map(np.array, columns)
+        (next_obs, rewards, terminated, truncated, obs), episodes = self.source.step(actions.numpy(force=True))
         require_finite("an observation", next_obs, step)
         require_finite("a reward", rewards, step)
-        self.global_step = step
-        self.episodes_ended += len(episodes) - episodes.count(None)
+        self.global_step, self.rows = step, self.source.rows
+        self.episodes_ended += len(episodes)
         self.on_step(next_obs, rewards, episodes)
-        self.observe(np.array(obs), starts=terminated | truncated)
+        self.observe(obs, starts=terminated | truncated)
         torch.default_generator.manual_seed(self.torch_seed + step)  # An env may have seeded it.
         return [torch.from_numpy(array).to(self.device) for array in (next_obs, rewards, terminated, truncated)]
 
     def close(self) -> None:
-        for env in self.copies:
-            env.task.close()
-        if self.workers:
-            self.workers.close()
+        self.source.close()
 
     def state_dict(self) -> JsonObject:
-        snapshots = self.call(Env.snapshot, [None] * len(self.obs))
-        episodes = [(number, torch.from_numpy(actions), *rest) for number, actions, *rest in snapshots]
-        return {"global_step": self.global_step, "episodes_ended": self.episodes_ended, "episodes": episodes}
+        counts = {"global_step": self.global_step, "episodes_ended": self.episodes_ended}
+        return counts | {"episodes": self.source.snapshots()}
 
     def load_state_dict(self, state: JsonObject) -> None:
         self.global_step, self.episodes_ended = state["global_step"], state["episodes_ended"]
-        snapshots = [(number, actions.numpy().copy(), *rest) for number, actions, *rest in state["episodes"]]
-        obs, lengths, are_exact = map(np.array, zip(*self.call(Env.replay, snapshots), strict=True))
-        self.observe(obs, starts=lengths == 0)
-        if not are_exact.all():
-            print("warning: the env did not replay exactly, so it resumes with fresh episodes", file=sys.stderr)
+        self.observe(*self.source.restore(state["episodes"]))
 
 
 # A fork's state may come to hold one of NumPy's numbers long after the first save.
@@ -1142,7 +1216,8 @@ def play(policy: Agent, envs: list[Env], first: int, sampled: bool = False, skip
     while not all(env.episode.ending for env in envs):
         yield
         with torch.inference_mode():
-            actions = policy(torch.from_numpy(np.array([env.obs for env in envs])), sampled).numpy()
+            obs = np.array([env.obs[: env.spaces.obs_dim] for env in envs])
+            actions = policy(torch.from_numpy(obs), sampled).numpy()
         for env, action in zip(envs, actions, strict=True):
             if not env.episode.ending:
                 env.step(action)
@@ -1244,26 +1319,28 @@ class Run:
             self.writer.add_scalar(tag, number, step or self.envs.global_step)
         self.on_log(numbers, step or self.envs.global_step)
 
-    def log_episodes(self, episodes: tuple[Episode | None, ...]) -> None:
-        step = self.envs.global_step
-        for index, episode in enumerate(episodes):
-            self.unstable_episodes += bool(episode and episode.ending == "unstable")
-            if not episode or episode.ending != "whole":
+    def log_episodes(self, episodes: dict[int, Episode]) -> None:
+        step, count = self.envs.global_step, self.args.num_envs
+        for index, episode in episodes.items():
+            self.unstable_episodes += episode.ending == "unstable"
+            if episode.ending != "whole":
                 continue
             success = math.nan if episode.success is None else episode.success
             self.episodes.append([step, episode.total_reward, episode.length, self.seconds(), success])
             self.csv.write(CSV_ROW.format(*self.episodes[-1]))
+            stride = min(10, math.ceil(self.args.budget / 100_000))
+            if index >= 64 or (step // count) % stride >= episode.length:
+                continue  # A point costs more than a step, so many envs, and a long run's short episodes, are sampled.
             values = {"charts/episodic_return": episode.total_reward, "charts/episodic_length": episode.length}
             values |= {f"info/{key}": total for key, total in episode.terms.items()}
             if episode.success is not None:
                 values["charts/success_rate"] = statistics.fmean(row[4] == 1 for row in self.episodes[-100:])
-            stride = min(10, math.ceil(self.args.budget / 100_000))  # In a long run, shorter episodes are sampled.
-            if (step // len(episodes)) % stride < episode.length:
-                self.log(values, step - len(episodes) + 1 + index)  # TensorBoard keeps one point for each step.
+            self.log(values, step - count + 1 + index)  # TensorBoard keeps one point for each step.
 
     def policy_record(self) -> JsonObject:
         """The probe is a few observations and their actions, which show whether a network is the one that was saved."""
-        policy, obs = copy.deepcopy(self.state.agent).cpu().requires_grad_(False), self.envs.obs[:8].cpu().clone()
+        policy = copy.deepcopy(self.state.agent).cpu().requires_grad_(False)
+        obs = self.envs.obs[:8, : self.envs.spaces.obs_dim].cpu().clone()
         policy.eval().reset()
         longest = int(max((row[2] for row in self.episodes), default=0))
         record = {"global_step": self.envs.global_step, "longest_episode": longest, "spaces": tuple(self.envs.spaces)}

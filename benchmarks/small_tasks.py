@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control import PendulumEnv
 
 Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 
@@ -114,6 +115,30 @@ class Year(Task):
         return self.begin(), reward, False, False, {}
 
 
+class Cue(Task):
+    """A cue of ±1 shows on the first step only. Four to nine steps later, answer with its sign. Best: 1. Blind: 0.5."""
+
+    def __init__(self) -> None:
+        super().__init__(2, 1)
+
+    def begin(self) -> np.ndarray:
+        self.cue, self.left = self.np_random.choice([-1.0, 1.0]), int(self.np_random.integers(4, 10))
+        return np.array([self.cue, 0])
+
+    def step(self, action: np.ndarray) -> Step:
+        self.left -= 1
+        is_last = self.left == 0
+        return np.array([0.0, self.left == 1]), float(is_last and action[0] * self.cue > 0), is_last, False, {}
+
+
+def blind_pendulum() -> gym.Env[Any, Any]:
+    """Pendulum without its velocity. About -150 is good."""
+    space = gym.spaces.Box(-1, 1, (2,), np.float32)
+    return gym.wrappers.TransformObservation(PendulumEnv(), lambda obs: obs[:2], space)
+
+
+gym.register("small/Cue-v0", f"{__name__}:Cue")
+gym.register("small/BlindPendulum-v0", f"{__name__}:blind_pendulum", max_episode_steps=200)
 gym.register("small/Reach-v0", f"{__name__}:Reach", max_episode_steps=200)
 gym.register("small/OwnLimit-v0", f"{__name__}:Reach", kwargs={"steps": 50})
 gym.register("small/Progress-v0", f"{__name__}:Progress", max_episode_steps=1000)

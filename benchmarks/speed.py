@@ -141,7 +141,10 @@ def train(contestant: Contestant, algorithm: str, folder: str) -> None:
         step = script.Envs.step
 
         def timed_step(envs: Any, actions: Any) -> Any:
-            clock.at(envs.global_step, getattr(getattr(envs, "workers", None), "processes", ()))
+            workers = getattr(
+                getattr(envs, "source", envs), "workers", None
+            )  # Another release may keep them elsewhere.
+            clock.at(envs.global_step, getattr(workers, "processes", ()))
             return step(envs, actions)
 
         script.Envs.step = timed_step

@@ -35,6 +35,18 @@ main() {
       fork trpo ppo --env-ids Hopper-v5 -- --eval-every 0
       fork discrete ppo --env-ids CartPole-v1 -- --total-timesteps 1e5
       fork crossq sac --env-ids Pendulum-v1 -- --total-timesteps 2e4 ;;
+    recurrent)
+      fork recurrent ppo --env-ids benchmarks.small_tasks:small/Cue-v0 -- --total-timesteps 1e5 --eval-episodes 100
+      fork recurrent ppo --env-ids benchmarks.small_tasks:small/BlindPendulum-v0 -- --total-timesteps 2e5 --eval-episodes 100 ;;
+    her)  # It needs gymnasium-robotics, and so MuJoCo 3.3.
+      fork her sac --env-ids gymnasium_robotics:FetchReach-v4 -- --total-timesteps 2e4 --eval-episodes 100
+      fork her sac --env-ids gymnasium_robotics:FetchPush-v4 -- --total-timesteps 5e5 --eval-episodes 100 ;;
+    atari)
+      fork atari ppo --env-ids ALE/Pong-v5 ;;
+    go1)  # The velocity of its base is seen by both networks, by the critic alone, or by neither.
+      local go1=(--env-ids examples.go1:Go1-v0 -- --total-timesteps 5e5 --eval-every 1e5)
+      ppo "${go1[@]}" ;;
+
     ppo-objectives)  # The paper's settings, but with its 2048 steps spread over 8 envs.
       local tasks=(--env-ids HalfCheetah-v5 Hopper-v5 Swimmer-v5) paper=(--preset reference --no-clip-vloss --num-envs 8)
       ppo "${tasks[@]}" --vary objective clip adaptive-kl -- "${paper[@]}"

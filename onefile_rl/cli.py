@@ -161,12 +161,19 @@ class Check:
     env_id: Positional[str]  # The task; module:Name-v0 imports the module first.
     env_kwargs: JsonObject = field(default_factory=dict)  # Arguments for the task's constructor.
     wrappers: tuple[str, ...] = ()  # Callables from env to env, each as module:name, applied in order.
+    vectorized: bool = False  # The task is one batched env.
     script: Location = Path("ppo_continuous_action")  # The script that is to train on it, if that is a fork.
 
     def run(self) -> int:
         from onefile_rl.commands.check import check
 
-        return check(self.env_id, self.env_kwargs, self.wrappers, self.script)
+        return check(
+            self.script,
+            env_id=self.env_id,
+            env_kwargs=self.env_kwargs,
+            wrappers=self.wrappers,
+            vectorized=self.vectorized,
+        )
 
 
 def run(argv: list[str]) -> int:

@@ -37,7 +37,7 @@ def test_copies_that_ignore_their_seeds_take_turns_at_the_days(workers):
 
 
 def test_copies_of_a_curriculum_keep_their_own_pace_and_the_run_says_what_follows(capsys):
-    assert {env.skips for env in fresh(ppo, **awkward("Curriculum"))[0].envs.copies} == {0}
+    assert {env.skips for env in fresh(ppo, **awkward("Curriculum"))[0].envs.source.envs} == {0}
     train(ppo, **awkward("Curriculum"))
     assert "keeps state across resets" in capsys.readouterr().err
 

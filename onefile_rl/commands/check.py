@@ -168,14 +168,17 @@ def examine(script: Script, args: Flags) -> Iterator[Finding]:
         sample = play_randomly(env)
     yield from examine_numbers(sample)
     yield from examine_episodes(sample, env.task.spec.max_episode_steps if env.task.spec else None)
-    yield from examine_replay(script, args, sample)
+    if args.vectorized:
+        yield Finding("note", "all that was of a batch of one. A batched env resumes with fresh episodes")
+    else:
+        yield from examine_replay(script, args, sample)
 
 
-def check(env_id: str, env_kwargs: dict[str, Any], wrappers: tuple[str, ...], script_path: Path) -> int:
+def check(script_path: Path, env_id: str, **flags: Any) -> int:
     """Prints the findings, and returns the exit status."""
     script, failed = import_script(find_script(script_path)), False
     try:
-        for finding in examine(script, script.args(env_id=env_id, env_kwargs=env_kwargs, wrappers=wrappers)):
+        for finding in examine(script, script.args(env_id=env_id, **flags)):
             print(f"{finding.level:5}{finding.text}", flush=True)
             failed |= finding.level == "FAIL"
     except (UserError, script.error) as error:

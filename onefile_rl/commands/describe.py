@@ -45,10 +45,12 @@ def control_period(env: gym.Env[Any, Any]) -> float | None:
     return float(env.get_wrapper_attr("dt")) * (1 if has_own_dt else inner_step.call_count) or None
 
 
-def describe_task(env: gym.Env[Any, Any]) -> dict[str, Any]:
+def describe_task(env: gym.Env[Any, Any], critic_only: tuple[str, ...] = ()) -> dict[str, Any]:
     """A bound that is infinite is None, since JSON has no infinity."""
-    actions = env.action_space
-    description = {"observation": layout(env.observation_space), "wrappers": wrapper_names(env)}
+    actions, shown = env.action_space, env.observation_space
+    if isinstance(shown, gym.spaces.Dict):
+        shown = gym.spaces.Dict([(key, part) for key, part in shown.items() if key not in critic_only])
+    description = {"observation": layout(shown), "wrappers": wrapper_names(env)}
     if not isinstance(actions, gym.spaces.Box):
         return description | {"action_space": str(actions), "control_period": control_period(env)}
     low, high = (

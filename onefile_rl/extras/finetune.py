@@ -26,14 +26,14 @@ def inherit_flags(script: Script, args: Flags, source: Path) -> Flags:
     if given.get("env_id", saved["env_id"]) == saved["env_id"]:
         given |= {name: saved[name] | given.get(name, {}) for name in KWARGS}
     else:
-        dropped |= {*KWARGS, "env_seeds"}
+        dropped |= {*KWARGS, "env_seeds", "vectorized"}
     return script.args(**{name: value for name, value in saved.items() if name not in dropped} | given)
 
 
 def load_networks(script: Script, args: Flags, source: Path, state: State) -> None:
     """Whatever has learned weights. The rest starts afresh, the rewards' scale too, since their units may be new."""
     checkpoint = script.read_run_file(source / "checkpoint.pt")
-    theirs, ours = checkpoint["policy"]["spaces"], state.envs.copies[0].spaces
+    theirs, ours = checkpoint["policy"]["spaces"], state.envs.source.sample.spaces
     if tuple(theirs[:2]) != ours[:2]:
         raise UserError(
             f"{source} has {theirs[0]} observations and actions of the shape {theirs[1]}, but this task has "

@@ -31,6 +31,8 @@ def refuse_conflicts(args: Flags) -> None:
         raise UserError("--run-dir contradicts --resume, which continues in its own folder: leave it out")
     if (args.best or args.sampled) and not args.evaluate:
         raise UserError("--best and --sampled go with --evaluate DIR")
+    if args.vectorized and args.num_workers > 1:
+        raise UserError("a --vectorized env steps its own copies, so leave out --num-workers")
     if max(depth(args.env_kwargs), depth(args.eval_env_kwargs)) > 32:
         raise UserError("--env-kwargs must be at most 32 levels deep: register a task for other objects")
 
@@ -50,7 +52,8 @@ def vet_saved_flags(script: Script, folder: Path, given: JsonObject) -> JsonObje
         from onefile_rl.extras.video import choose_renderer
 
         choose_renderer()
-    require_trusted(folder, {name: value for name, value in saved.items() if name not in given})
+    untyped = {name: value for name, value in saved.items() if name not in given}
+    require_trusted(folder, untyped, (saved | given).get("vectorized", False))
     for name in KWARGS:
         for key, value in (saved[name] | given.get(name, {})).items():
             path = find_file(str(value), config["cwd"])

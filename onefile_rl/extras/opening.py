@@ -43,7 +43,7 @@ def require_the_same_run(script: Script, run: Run, policy: JsonObject, task: Jso
         kept = "".join(f"; an earlier result is kept in {path}" for path in sorted(folder.glob("finished-at-*")))
         raise UserError(f"--total-timesteps {args.total_timesteps} contradicts the run, which is at step {step}{kept}")
     script.rebuild_policy(policy, args)  # Refuses a script with another network than the run's.
-    if not same_spaces(run.envs.copies[0].spaces, policy["spaces"]):
+    if not same_spaces(run.envs.source.sample.spaces, policy["spaces"]):
         raise UserError(f"the spaces of {args.env_id} have changed since this run: put them back to resume")
     if args.allow_other_code:
         return
@@ -97,7 +97,7 @@ def record_the_script(script: Script, run: Run, step: int) -> None:
 def opening(script: Script, run: Run, has_begun: bool) -> Iterator[None]:
     """Around the restoring of a run's state."""
     args, config, folder = run.args, run.config, run.folder
-    task = run.envs.copies[0].task.env
+    task = run.envs.source.sample.task.env
     facts: JsonObject = {"wrappers": wrapper_names(task), "task_files": task_files(task, args, script)}
     if has_begun:
         checkpoint = script.read_run_file(folder / "checkpoint.pt")

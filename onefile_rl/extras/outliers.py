@@ -15,21 +15,22 @@ class Outliers:
         self.warnings_left = {"observation": MOST_WARNINGS, "reward": MOST_WARNINGS}
 
     def add(self, obs: np.ndarray, rewards: np.ndarray, step: int) -> None:
-        self.steps.append((obs.reshape(len(obs), -1), rewards))
+        readings = obs[:64] if obs.dtype.kind == "f" else obs[:, :0]  # A sample of many envs, and no pixels.
+        self.steps.append((readings, rewards))
         if len(self.steps) * len(rewards) >= ROWS and len(self.steps) >= FEWEST_STEPS:
             obs, rewards = map(np.array, zip(*self.steps, strict=True))
             self.steps.clear()
-            self.judge_observations(obs, step)
+            self.judge_observations(obs, step, rewards.shape[1])
             self.judge_rewards(rewards, step)
 
-    def judge_observations(self, obs: np.ndarray, step: int) -> None:
+    def judge_observations(self, obs: np.ndarray, step: int, num_envs: int) -> None:
         """Only in a feature that always moves, since a rare cue is no glitch.  [T, N, F]"""
         highest, lowest = obs.max(axis=1), obs.min(axis=1)
         furthest = np.maximum(highest - (centre := np.median(highest, axis=0)), centre - lowest)
         tenth, usual = np.quantile(furthest, [0.1, 0.9], axis=0, method="lower")
         for t, feature in np.argwhere((furthest > 1000 * usual) & (tenth > 0))[:1]:
             value = max(highest[t, feature], lowest[t, feature], key=lambda x: abs(x - centre[feature]))
-            when = step - (len(obs) - 1 - t) * obs.shape[1]
+            when = step - (len(obs) - 1 - t) * num_envs
             self.warn("observation", f"observation[{feature}] was {value:g} near step {when}: it looks like a glitch")
 
     def judge_rewards(self, rewards: np.ndarray, step: int) -> None:

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import filelock
+import gymnasium as gym
 
 from onefile_rl.errors import UserError
 from onefile_rl.extras import finetune, flags, memory, opening, tracking, trial, video, watching, wording
+from onefile_rl.extras.batch import Batch
+from onefile_rl.extras.batched_envs import BatchOfOne, make_batched
 from onefile_rl.extras.console import warn
 from onefile_rl.extras.workers import Workers, start_workers
 from onefile_rl.runs.files import read_file
@@ -35,6 +38,10 @@ class Extras:
         if script.format_version != FORMAT_VERSION:
             raise script.error(f"{script.path} is of another release than the onefile-rl package: see CHANGELOG.md")
         self.script, self.present = script, Training()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is sent the script's code by value, and runs it as a lone copy would: there, this is None."""
+        return type(None), ()
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
@@ -105,6 +112,14 @@ class Extras:
     def start_workers(self, args: Flags, cuts: list[int]) -> Workers | None:
         with contextlib.chdir(self.present.home):
             return start_workers(self.script, args, cuts)
+
+    def batch_of_one(self, args: Flags, **kwargs: Any) -> gym.Env[Any, Any]:
+        with self.errors():
+            return BatchOfOne(make_batched(args, 1, **kwargs))
+
+    def open_batch(self, args: Flags) -> Batch:
+        with self.errors():
+            return Batch(self.script, args)
 
     def require_memory(self, floats: int, what: str, flag_to_lower: str) -> None:
         memory.require_memory(4 * floats, what, flag_to_lower)

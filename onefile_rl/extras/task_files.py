@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 
 import gymnasium as gym
 
+from onefile_rl.extras.batched_envs import BatchOfOne
 from onefile_rl.runs.identity import XML, file_fingerprint, fingerprint
 from onefile_rl.runs.protocol import Flags, Script
 
@@ -22,15 +23,17 @@ LIBRARIES = [Path(name).resolve() for name in (sysconfig.get_path("stdlib"), *si
 GYMNASIUM = Path(gym.__file__).resolve().parent  # The versions in its ids stand for its code.
 
 
-def layers(task: gym.Env[Any, Any]) -> list[gym.Env[Any, Any]]:
+def layers(task: Any) -> list[Any]:
     """From the innermost out."""
-    return [*layers(task.env), task] if isinstance(task, gym.Wrapper) else [task]
+    if isinstance(task, BatchOfOne):
+        return layers(task.batched)
+    return [*layers(task.env), task] if isinstance(task, gym.Wrapper | gym.vector.VectorWrapper) else [task]
 
 
 def wrapper_names(task: gym.Env[Any, Any]) -> list[str]:
-    """From the innermost out, without those that gym.make adds."""
+    """From the innermost out, without those that come with making it."""
     names = [type(layer).__name__ for layer in layers(task)[1:]]
-    return [name for name in names if name not in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")]
+    return [name for name in names if name not in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "SeededPool")]
 
 
 def module_file(name: str) -> Path | None:
@@ -85,7 +88,7 @@ def task_files(task: gym.Env[Any, Any], args: Flags, script: Script) -> dict[str
     waiting = [kind.__module__ for layer in layers(task) for kind in type(layer).__mro__]
     waiting += [getattr(entry_point, "__module__", None) or str(entry_point).partition(":")[0]]
     waiting += [name.partition(":")[0] for name in (args.env_id, *args.wrappers) if ":" in name]
-    attributes = [str(value) for value in vars(task.unwrapped).values() if isinstance(value, str | Path)]
+    attributes = [str(value) for value in vars(layers(task)[0]).values() if isinstance(value, str | Path)]
     models = existing(attributes, MODELS, Path()) | existing([*strings_in(args.env_kwargs)], MODELS | SETTINGS, Path())
     code, in_program = set(), {}
     while waiting:

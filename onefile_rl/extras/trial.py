@@ -12,8 +12,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium import wrappers
+from gymnasium.wrappers import vector
 
 from onefile_rl.errors import UserError
+from onefile_rl.extras.batched_envs import BatchOfOne, make_batched
 from onefile_rl.extras.console import warn
 from onefile_rl.extras.task_files import layers
 from onefile_rl.extras.wording import explained
@@ -41,26 +44,42 @@ def seeded(seed: int) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def name_the_mistake(args: Flags, kwargs: JsonObject) -> None:
-    """Build the task step by step, as the flags describe it. If that works, the mistake lies elsewhere."""
+def make_as_flagged(args: Flags, kwargs: JsonObject) -> Task:
+    if args.vectorized:
+        return BatchOfOne(make_batched(args, 1, **kwargs))
     known = {name.lower(): name for name in gym.registry}
     is_known = args.env_id in gym.registry or ":" in args.env_id
     close = [] if is_known else difflib.get_close_matches(args.env_id.lower(), known, n=1)
     advice = f"did you mean {known[close[0]]}?" if close else "check --env-id (module:Name-v0) and --env-kwargs"
     with explained(f"cannot make {args.env_id}: {advice}"):
-        task = gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs | kwargs)
-    with task:
-        for name in args.wrappers:
+        return gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs | kwargs)
+
+
+def name_the_mistake(args: Flags, kwargs: JsonObject) -> None:
+    """Build the task step by step, as the flags describe it. If that works, the mistake lies elsewhere."""
+    with make_as_flagged(args, kwargs) as task:
+        for name in () if args.vectorized else args.wrappers:
             with explained(f"--wrappers {name} must be the module:name of a callable from env to env"):
                 task = pkgutil.resolve_name(name)(task)
             if not isinstance(task, gym.Env):
                 return
         if holds_image(task.observation_space) or not task.observation_space.is_np_flattenable:
             refuse_images(args)
+        require_keys(task.observation_space, args)
         actions = task.action_space
         if isinstance(actions, gym.spaces.Dict | gym.spaces.Tuple) and is_continuous(actions):
             wrapper = "onefile_rl.extras.wrappers:FlattenAction"
             raise UserError(f"{args.env_id} has actions in several parts: join them with --wrappers {wrapper}")
+
+
+def require_keys(space: gym.Space[Any], args: Flags) -> None:
+    for key in args.critic_only:
+        if not isinstance(space, gym.spaces.Dict):
+            kind = type(space).__name__
+            raise UserError(f"--critic-only needs a Dict observation, and {args.env_id} has a {kind}: leave it out")
+        if key not in space.spaces:
+            keys = " ".join(map(str, space))
+            raise UserError(f"--critic-only {key} is no key of the observation: choose among {keys}")
 
 
 def parts_of(space: gym.Space[Any]) -> list[gym.Space[Any]]:
@@ -83,7 +102,8 @@ def holds_image(space: gym.Space[Any]) -> bool:
 
 def refuse_images(args: Flags) -> None:
     advice = "wrap it to give features, or if it is a table, give --wrappers gymnasium.wrappers:FlattenObservation"
-    raise UserError(f"{args.env_id} observes images or no fixed size: {advice}")
+    fork = "To learn from pixels, start from the fork of PPO in examples/forks/atari.patch"
+    raise UserError(f"{args.env_id} observes images or no fixed size: {advice}. {fork}")
 
 
 def open_env(script: Script, args: Flags, stream: int = 0, **kwargs: Any) -> Env:
@@ -98,8 +118,6 @@ def open_env(script: Script, args: Flags, stream: int = 0, **kwargs: Any) -> Env
 def try_one_step(env: Env, args: Flags) -> None:
     task = env.task.env
     task.action_space.seed(0)
-    if holds_image(task.observation_space) and env.spaces[0] >= gym.spaces.flatdim(task.observation_space):
-        refuse_images(args)  # The script would flatten them.
     with explained(f"in {args.env_id}, reset(self, *, seed=None, options=None) must return (observation, info)"):
         first_obs, info = task.reset(seed=0)
         dict(info or {})
@@ -112,6 +130,8 @@ def try_one_step(env: Env, args: Flags) -> None:
             size = np.asarray(gym.spaces.flatten(task.observation_space, obs)).size
         if size != declared:
             raise UserError(f"{args.env_id} observes {size} numbers but declares {declared}: mend observation_space")
+    if holds_image(task.observation_space) and env.spaces[0] >= declared and env.reset(0).dtype.kind == "f":
+        refuse_images(args)  # The script would take each pixel for a feature.
     try:
         task.reset(seed=args.env_seeds - 1)
     except Exception as error:
@@ -154,7 +174,7 @@ def keeps_state(env: Env) -> bool:
 
 def refuse_normalising_wrappers(task: Task) -> None:
     for layer in layers(task):
-        if isinstance(layer, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
+        if any(isinstance(layer, each.NormalizeObservation | each.NormalizeReward) for each in (wrappers, vector)):
             reason = "its statistics would reach neither evaluation nor an export, and the script normalises already"
             raise UserError(f"leave out the wrapper {type(layer).__name__}: {reason} (--norm-obs, --norm-reward)")
 

@@ -36,11 +36,11 @@ class Watcher:
         self.was_rewarded = run.envs.global_step > 0
         self.has_seen_an_episode = self.has_seen_a_blow_up = self.has_seen_a_partial_return = False
 
-    def on_step(self, next_obs: np.ndarray, rewards: np.ndarray, episodes: tuple[Any, ...]) -> None:
+    def on_step(self, next_obs: np.ndarray, rewards: np.ndarray, episodes: dict[int, Any]) -> None:
         self.log_episodes(next_obs, rewards, episodes)
         self.outliers.add(next_obs, rewards, self.run.envs.global_step)
         self.was_rewarded = self.was_rewarded or bool(rewards.any())
-        for episode in filter(None, episodes):
+        for episode in episodes.values():
             self.on_episode(episode)
 
     def on_episode(self, episode: Episode) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import importlib
 import os
 import pkgutil
 import select
@@ -13,17 +12,16 @@ import threading
 import traceback
 from collections.abc import Iterator
 
-import gymnasium as gym
-import numpy as np
-
 from onefile_rl.errors import UserError
 from onefile_rl.extras.console import silence
 
 
 @contextlib.contextmanager
-def explained(message: str) -> Iterator[None]:
+def explained(message: str, *other_libraries: str) -> Iterator[None]:
     """Turn an error into a short message, unless it came from the user's own code, whose traceback is needed."""
-    packages = [module.__path__[0] + os.sep for module in (gym, np, importlib)]
+    packages = [
+        sys.modules[name].__path__[0] + os.sep for name in ("gymnasium", "numpy", "importlib", *other_libraries)
+    ]
     libraries = (*packages, os.path.dirname(__file__), pkgutil.__file__, functools.__file__, "<frozen")
     try:
         yield

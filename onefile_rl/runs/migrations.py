@@ -15,6 +15,8 @@ WITHOUT_THE_FLAG: dict[str, JsonObject] = {
     "both": {
         "env_seeds": 2**32,
         "wrappers": [],
+        "vectorized": False,
+        "critic_only": [],
         "eval_env_kwargs": {},
         "obs_clip": 10.0,
         "reward_clip": 10.0,
@@ -95,7 +97,8 @@ def upgrade_agent(agent: JsonObject) -> JsonObject:
 
 
 def upgrade_policy(record: JsonObject) -> JsonObject:
-    return {"longest_episode": 0} | record | {"agent": upgrade_agent(record["agent"])}
+    changes = {"agent": upgrade_agent(record["agent"]), "spaces": (*record["spaces"], 0)}  # No critic-only features.
+    return {"longest_episode": 0} | record | changes
 
 
 def upgrade_reward_scale(agent: JsonObject, algorithm: str) -> dict[str, Tensor]:

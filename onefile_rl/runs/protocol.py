@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -23,6 +23,8 @@ class Flags(Protocol):
     env_id: str
     env_kwargs: JsonObject
     wrappers: tuple[str, ...]
+    vectorized: bool
+    critic_only: tuple[str, ...]
     total_timesteps: int
     seed: int
     env_seeds: int
@@ -55,6 +57,16 @@ class Policy(Protocol):
     def __call__(self, raw_obs: torch.Tensor, /) -> torch.Tensor: ...
 
 
+@runtime_checkable
+class Recurrent(Protocol):
+    """A fork's policy with a memory, in the form that an export needs. An episode begins with a state of zeros."""
+
+    state_size: int
+
+    def step(self, raw_obs: torch.Tensor, state: torch.Tensor, /) -> tuple[torch.Tensor, torch.Tensor]:
+        """-> the actions, and the next state"""
+
+
 class Episode(Protocol):
     number: int
     length: int
@@ -84,13 +96,30 @@ class Env(Protocol):
     def snapshot(self, _: object) -> tuple[Any, ...]: ...
 
 
-class Envs(Protocol):
-    global_step: int
-    on_step: Callable[[np.ndarray, np.ndarray, tuple[Any, ...]], None]  # Next observations, rewards, ended episodes.
+class Features(Protocol):
+    """What turns a task's flattened observations into the agent's. It is Env.task."""
+
+    task_space: gym.Space[Any]
+    history: int
+
+    def padded(self, obs: np.ndarray) -> np.ndarray: ...
+    def shifted(self, seen: np.ndarray, action: np.ndarray, obs: np.ndarray) -> np.ndarray: ...
+
+
+class Source(Protocol):
+    """The script's copies of the task, or a batched env."""
 
     @property
-    def copies(self) -> Sequence[Env]:
-        """Those in this process."""
+    def sample(self) -> Env:
+        """One copy, to be looked at and not stepped."""
+
+
+class Envs(Protocol):
+    global_step: int
+    on_step: Callable[[np.ndarray, np.ndarray, dict[int, Any]], None]  # Next observations, rewards, ended episodes.
+
+    @property
+    def source(self) -> Source: ...
 
 
 class State(Protocol):
