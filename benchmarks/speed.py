@@ -48,6 +48,12 @@ def one_and_two_workers(task: str, rollouts: int) -> list[Contestant]:
     return [ours(f"{task}, one worker", window, 2, task), ours(f"{task}, two", window, 2, task, num_workers=2)]
 
 
+def workers_and_envpool(task: str, rollouts: int) -> list[Contestant]:
+    one, two = one_and_two_workers(task, rollouts)
+    pool: dict[str, Any] = {"vectorized": True, "env_id": f"envpool:{task}", "env_kwargs": {"num_threads": 2}}
+    return [one, two, ours(f"{task}, envpool on two threads", one.window, 2, task, **pool)]
+
+
 def on_cpu_and_gpu(name: str, window: tuple[int, int], **flags: Any) -> list[Contestant]:
     return [ours(f"{name}, CPU", window, **flags), ours(f"{name}, GPU", window, cuda=True, **flags)]
 
@@ -73,9 +79,9 @@ TABLES = {  # A table's ratios are to its first row, or for workers to the task'
         ours("ours, default, --compile", (1200, 4000), compile=True, **SHORT),
     ],
     "workers": [
-        *one_and_two_workers("HalfCheetah-v5", 10),
-        *one_and_two_workers("Hopper-v5", 6),
-        *one_and_two_workers("Humanoid-v5", 3),
+        *workers_and_envpool("HalfCheetah-v5", 10),
+        *workers_and_envpool("Hopper-v5", 6),
+        *workers_and_envpool("Humanoid-v5", 3),
         *one_and_two_workers("SlowPython-v0", 1),
     ],
     "ppo-gpu": [
@@ -148,7 +154,7 @@ def train(contestant: Contestant, algorithm: str, folder: str) -> None:
             return step(envs, actions)
 
         script.Envs.step = timed_step
-        script.train(script.Args(env_id=contestant.task, run_dir=folder, **{"cuda": False} | contestant.flags))
+        script.train(script.Args(run_dir=folder, **{"env_id": contestant.task, "cuda": False} | contestant.flags))
     importlib.import_module("torch").set_num_threads(1)
     peer = getattr(importlib.import_module(contestant.package), algorithm.upper())
     model = peer("MlpPolicy", gym.make(contestant.task, disable_env_checker=True), seed=1, device="cpu")

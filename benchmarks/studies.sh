@@ -37,16 +37,16 @@ main() {
       fork crossq sac --env-ids Pendulum-v1 -- --total-timesteps 2e4 ;;
     recurrent)
       fork recurrent ppo --env-ids benchmarks.small_tasks:small/Cue-v0 -- --total-timesteps 1e5 --eval-episodes 100
-      fork recurrent ppo --env-ids benchmarks.small_tasks:small/BlindPendulum-v0 -- --total-timesteps 2e5 --eval-episodes 100 ;;
+      fork recurrent ppo --env-ids benchmarks.small_tasks:small/BlindPendulum-v0 -- --total-timesteps 3e5 --eval-episodes 100 ;;
     her)  # It needs gymnasium-robotics, and so MuJoCo 3.3.
       fork her sac --env-ids gymnasium_robotics:FetchReach-v4 -- --total-timesteps 2e4 --eval-episodes 100
       fork her sac --env-ids gymnasium_robotics:FetchPush-v4 -- --total-timesteps 5e5 --eval-episodes 100 ;;
     atari)
       fork atari ppo --env-ids ALE/Pong-v5 ;;
-    go1)  # The velocity of its base is seen by both networks, by the critic alone, or by neither.
-      local go1=(--env-ids examples.go1:Go1-v0 -- --total-timesteps 5e5 --eval-every 1e5)
-      ppo "${go1[@]}" ;;
-
+    go1)  # The velocity of its base is seen by the critic alone, or by neither network.
+      local task=(--env-ids examples.go1:Go1-v0) budget=(-- --total-timesteps 3e5 --eval-episodes 20 --eval-every 0)
+      ppo "${task[@]}" --vary critic-only velocity "${budget[@]}"
+      ppo "${task[@]}" --vary wrappers examples.go1:without_velocity "${budget[@]}" ;;
     ppo-objectives)  # The paper's settings, but with its 2048 steps spread over 8 envs.
       local tasks=(--env-ids HalfCheetah-v5 Hopper-v5 Swimmer-v5) paper=(--preset reference --no-clip-vloss --num-envs 8)
       ppo "${tasks[@]}" --vary objective clip adaptive-kl -- "${paper[@]}"
@@ -54,7 +54,7 @@ main() {
       ppo "${tasks[@]}" --vary objective none -- "${paper[@]}" || [ $? = 1 ]  # It may diverge: that is a result.
       python benchmarks/objectives.py "runs/$study" ;;
     *)
-      echo "choose a study:" {ppo,sac}-small ppo-objectives forks >&2
+      echo "choose a study:" {ppo,sac}-small ppo-objectives forks recurrent her atari go1 >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"

@@ -1,12 +1,11 @@
-"""Forks are the test of the design."""
+"""A user's own fork. Forks are the test of the design."""
 
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, contents, curves, episodes, python, same, saved_state, small, summary, train, words
+from helpers import ROOT, contents, curves, episodes, python, saved_state, small, summary, train, words
 
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
@@ -17,13 +16,6 @@ from onefile_rl.runs.scripts import import_file
 SOURCE = Path(ppo.__file__).read_text()
 
 
-def patched(name):
-    base = (sac if name == "crossq" else ppo).__file__
-    subprocess.run(["patch", "--fuzz=0", "-o", f"{name}.py", base, ROOT / f"examples/forks/{name}.patch"], check=True)
-    assert Path(f"{name}.py").read_text().split("# ======== 6.")[1] == SOURCE.split("# ======== 6.")[1]
-    return import_file(Path(f"{name}.py"))
-
-
 def edited(*changes, name="fork.py"):
     source = SOURCE
     for old, new in changes:
@@ -31,32 +23,6 @@ def edited(*changes, name="fork.py"):
         source = source.replace(old, new)
     Path(name).write_text(source)
     return import_file(Path(name))
-
-
-@pytest.mark.parametrize(
-    ("name", "task"), [("discrete", "CartPole-v1"), ("trpo", "Hopper-v5"), ("crossq", "Hopper-v5")]
-)
-def test_a_shipped_fork_resumes_exactly_evaluates_and_exports(name, task, capsys):
-    fork, flags = patched(name), {"env_id": task, "anneal_lr": False, "obs_history": 2}
-    whole, resumed = train(fork, **flags, total_timesteps=256), train(fork, **flags)
-    fork.train(fork.Args(resume=resumed, total_timesteps=256))
-    assert same(saved_state(whole), saved_state(resumed)) and episodes(whole) == episodes(resumed)
-    fork.evaluate_saved(resumed, fork.Args(evaluate=resumed))
-    assert f"eval_return {summary(whole)['eval_return']:.2f}" in capsys.readouterr().out.splitlines()[-1]
-    assert cli.run(["export", str(resumed)]) == 0 and (resumed / "policy.onnx").exists()
-
-
-def test_the_discrete_fork_solves_cartpole():
-    fork = patched("discrete")
-    assert summary(fork.train(fork.Args(total_timesteps=60_000)))["eval_return"] >= 475
-
-
-def test_trpo_solves_a_linear_system_and_fills_its_trust_region():
-    fork, matrix = patched("trpo"), torch.tensor([[4.0, 1], [1, 3]])
-    solution = fork.conjugate_gradients(lambda vector: matrix @ vector, torch.tensor([1.0, 2]), 2)
-    assert solution.tolist() == pytest.approx([1 / 11, 7 / 11])
-    folder = train(fork, env_id="Pendulum-v1", num_steps=128, total_timesteps=1024, max_kl=0.02)
-    assert 0.01 < max(kl for _, kl in curves(folder)["losses/kl"]) <= 0.02
 
 
 def test_the_fork_in_the_docs_applies_and_trains():

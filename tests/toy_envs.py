@@ -120,6 +120,45 @@ class Terms(Counter):
         return *result, info
 
 
+class Dial(gym.Env):
+    """A goal env: a point moves by up to 0.2 a step, and pays -1 until it is within 0.05 of the goal, which ends it."""
+
+    action_space = spaces.Box(-1, 1, (2,))
+    observation_space = spaces.Dict({key: spaces.Box(-9, 9, (2,)) for key in ("achieved_goal", "desired_goal")})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.uniform(-1, 1, (2, 2)).astype(np.float32)
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def compute_terminated(self, achieved, goal, info):
+        return bool(np.linalg.norm(achieved - goal) < 0.05)
+
+    def compute_reward(self, achieved, goal, info):
+        return (np.linalg.norm(achieved - goal, axis=-1) < 0.05) - 1.0
+
+    def step(self, action):
+        self.place = self.place + 0.2 * action
+        outcome = self.place, self.goal, {}
+        obs, reached = {"achieved_goal": self.place, "desired_goal": self.goal}, self.compute_terminated(*outcome)
+        return obs, self.compute_reward(*outcome), reached, False, {"is_success": reached}
+
+
+class Lamp(gym.Env):
+    """Frames as Atari's preprocessing gives them. A lamp is lit on one side, and naming that side pays 5."""
+
+    action_space, observation_space = spaces.Discrete(2), spaces.Box(0, 255, (4, 84, 84), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.frames = self.np_random.integers(2), np.zeros((4, 84, 84), np.uint8)
+        self.frames[:, 40:44, 20 + 40 * self.side : 24 + 40 * self.side] = 255
+        return self.frames, {}
+
+    def step(self, action):
+        return self.frames, 5.0 * (action == self.side), True, False, {}
+
+
 def pay_double(env):
     return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
 
@@ -135,6 +174,7 @@ def broken(*_):
 for kind in Counter, Aim, Nested, Pictures, Noisy, Terms:
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=3)
 gym.register("toys/Counter-v0", Counter, max_episode_steps=3)
+gym.register("Dial-v0", Dial, max_episode_steps=20)
 gym.register("Endless-v0", Counter)
 gym.register("Broken-v0", broken)
 gym.register("Interrupter-v0", lambda task, limit: Interrupter(task, limit))

@@ -118,7 +118,9 @@ class Batch:
     def last_observations(self, info: JsonObject, ended: np.ndarray) -> np.ndarray:
         final, space = batched_envs.final_observations(info), self.features.task_space
         if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
-            return np.array([gym.spaces.flatten(space, as_arrays(row_of(final, i))) for i in np.flatnonzero(ended)])
+            return np.array(
+                [gym.spaces.flatten(space, as_arrays(row_of(final, i))) for i in np.flatnonzero(ended).tolist()]
+            )
         return flatten(space, final)[ended]
 
     def step(self, actions: np.ndarray) -> tuple[list[np.ndarray], dict[int, Any]]:

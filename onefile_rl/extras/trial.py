@@ -55,7 +55,7 @@ def make_as_flagged(args: Flags, kwargs: JsonObject) -> Task:
         return gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs | kwargs)
 
 
-def name_the_mistake(args: Flags, kwargs: JsonObject) -> None:
+def name_the_mistake(args: Flags, kwargs: JsonObject, actions_were_refused: bool) -> None:
     """Build the task step by step, as the flags describe it. If that works, the mistake lies elsewhere."""
     with make_as_flagged(args, kwargs) as task:
         for name in () if args.vectorized else args.wrappers:
@@ -63,7 +63,9 @@ def name_the_mistake(args: Flags, kwargs: JsonObject) -> None:
                 task = pkgutil.resolve_name(name)(task)
             if not isinstance(task, gym.Env):
                 return
-        if holds_image(task.observation_space) or not task.observation_space.is_np_flattenable:
+        if (
+            actions_were_refused and holds_image(task.observation_space)
+        ) or not task.observation_space.is_np_flattenable:
             refuse_images(args)
         require_keys(task.observation_space, args)
         actions = task.action_space
@@ -111,7 +113,9 @@ def open_env(script: Script, args: Flags, stream: int = 0, **kwargs: Any) -> Env
         return script.env(args, stream, **kwargs)
     except Exception as error:
         failure = error
-    name_the_mistake(args, kwargs)
+    actions_were_refused = "has the actions" in str(failure)
+    if actions_were_refused or not isinstance(failure, script.error):  # Otherwise the script has said it best.
+        name_the_mistake(args, kwargs, actions_were_refused)
     raise failure
 
 

@@ -15,7 +15,7 @@ from onefile_rl.runs.scripts import find_script
 from onefile_rl.studies.job import Job
 
 MAX_RUNS = 10_000
-LISTS = {"hidden-sizes", "wrappers", "log-info"}  # Flags that take several words.
+LISTS = {"hidden-sizes", "wrappers", "log-info", "critic-only"}  # Flags that take several words.
 SET_BY_THE_SWEEP = {"env-id": "--env-ids", "seed": "--seeds", "run-dir": "--out", "resume": "--out"}
 
 
