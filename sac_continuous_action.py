@@ -84,7 +84,9 @@ class Args:
 
     TARGET: ClassVar = "Target and temperature"
     gamma: Fraction = 0.99  # Discount per step, in the targets and in the rewards' scale.
-    n_step: Annotated[int, 1, 100] = 2  # Rewards summed in a critic's target before it bootstraps.
+    n_step: Annotated[int, 1, 100] = 3  # Rewards summed in a critic's target before it bootstraps.
+    atoms: Size = 101  # A critic gives the chances of this many returns. With 1 it gives Q, and its loss is a square.
+    pessimism: Fraction = 0.0  # 0 takes the mean of the two critics, and 1 the smaller.
     tau: Annotated[float, 1e-30, 1] = 0.04  # How far the target critics move towards the critics at a time.
     target_network_frequency: Count = 1  # Critic updates between moves of the targets.
     autotune: bool = True  # Learn the temperature alpha, steering the policy's entropy to its target.
@@ -101,11 +103,12 @@ class Args:
     actor_catch_up: bool = False  # In its turn the actor makes policy-frequency updates, not one.
     learning_starts: Whole = 5000  # Transitions before the first update. A new policy acts at random until then.
     warm_up_hold: Size = 20  # Meanwhile each env repeats one dimension of its action for about this many steps.
+    noise_hold: Size = 16  # After that, it repeats the policy's noise for up to this many steps.
     batch_size: Annotated[int, 1, 10**6] = 256  # Transitions per update.
     policy_lr: NonNegative = 1e-3  # Adam's step size for the actor.
     q_lr: NonNegative = 1e-3  # Adam's step size for the critics and the temperature.
     anneal_lr: bool = True  # Lower the actor's and the critics' learning rates linearly to 0 over the budget.
-    soap: bool = True  # Take Adam's steps in a basis where each layer's inputs are uncorrelated.
+    adam_beta2: Annotated[float, 0, 0.999999] = 0.99  # How slowly Adam forgets the size of the gradients.
     max_grad_norm: NonNegative = 0.0  # Scale the actor's and the critics' gradients down to this norm; 0 turns it off.
 
     REPLAY: ClassVar = "Replay"
@@ -117,7 +120,9 @@ class Args:
     importance_exponent: Fraction = 0.4  # How much of that bias the weights undo at first; it rises to 1.
 
     NETWORK: ClassVar = "Network"
-    hidden_sizes: tuple[Size, ...] = (128, 128)  # Widths of the hidden layers.
+    hidden_sizes: tuple[Size, ...] = (128, 128)  # Widths of the actor's hidden layers.
+    critic_width: Annotated[int, 1, 64] = 2  # The critics' are this many times as wide.
+    bfloat16: bool = True  # Critics with several atoms multiply in bfloat16, on a CPU or GPU where that is fast.
     critic_layer_norm: bool = True  # Normalise the critics' hidden layers before their activation.
     action_emphasis: Positive = 2.5  # The critics multiply actions by this, and divide observations by it.
     log_std_init: Annotated[float, -4.99, 1.99] = -1.5  # The policy's log standard deviation at the start, roughly.
@@ -174,6 +179,8 @@ class Args:
 
 REFERENCE = {  # --preset reference
     "n_step": 1,
+    "atoms": 1,
+    "pessimism": 1.0,
     "tau": 0.005,
     "alpha_init": 1.0,
     "entropy_per_dim": -1.0,
@@ -182,11 +189,13 @@ REFERENCE = {  # --preset reference
     "updates_per_step": 1.0,
     "actor_catch_up": True,
     "warm_up_hold": 1,
+    "noise_hold": 1,
     "policy_lr": 3e-4,
     "anneal_lr": False,
-    "soap": False,
+    "adam_beta2": 0.999,
     "recency": 0.0,
     "hidden_sizes": (256, 256),
+    "critic_width": 1,
     "critic_layer_norm": False,
     "action_emphasis": 1.0,
     "norm_obs": False,
@@ -196,7 +205,7 @@ REFERENCE = {  # --preset reference
 }
 
 # ======== 2. The task and its scaling ========
-# Shapes: T steps, N envs, B samples, F features of an observation, A dimensions of an action.
+# Shapes: T steps, N envs, B samples, F features of an observation, A dimensions of an action, K atoms.
 
 
 def make_env(args: Args, **kwargs: Any) -> gym.Env[Any, Any]:
@@ -418,6 +427,22 @@ class RewardScaler(nn.Module):
         self.statistics.update(torch.stack(sums)[..., None])
 
 
+class ReturnRange(nn.Module):
+    """The largest size that a discounted sum of rewards has had. A sum runs on past a time limit, as a target does."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.gamma = args.gamma
+        self.running = nn.Buffer(torch.zeros(args.num_envs, dtype=torch.float64))  # Each env's sum.
+        self.largest = nn.Buffer(torch.zeros((), dtype=torch.float64))
+
+    def update(self, rewards: Tensor, terminated: Tensor) -> None:
+        """Both [N]."""
+        sums = self.running + rewards
+        self.largest.clamp_(min=sums.abs().max())
+        self.running.copy_(self.gamma * sums * terminated.logical_not())
+
+
 class ActionScaler(nn.Module):
     """Flat actions [B, A] in [-1, 1] -> the task's shape and bounds."""
 
@@ -478,11 +503,9 @@ class Agent(nn.Module):
         mean, log_std = self.gaussian(obs)
         return squashed_gaussian(mean, log_std, torch.randn_like(mean))
 
-    def act(self, obs: Tensor, sampled: bool) -> Tensor:
+    def act(self, obs: Tensor, noise: Tensor | float) -> Tensor:
         mean, log_std = self.gaussian(obs)
-        if sampled:
-            return torch.tanh(mean + log_std.exp() * torch.randn_like(mean))
-        return torch.tanh(mean)
+        return torch.tanh(mean + log_std.exp() * noise)
 
     def reset(self, starts: Tensor | None = None) -> None:
         """An episode begins in these rows of the batch, or in all. A policy with a memory would clear it here."""
@@ -490,22 +513,35 @@ class Agent(nn.Module):
     def forward(self, raw_obs: Tensor, sampled: bool = False) -> Tensor:
         """The policy as it is deployed: raw observations in, actions in the task's units out."""
         obs = self.normalize(nn.functional.pad(raw_obs, (0, self.spaces.critic_only_dim)))  # Zeros that nothing reads.
-        return self.to_task_units(self.act(obs, sampled))
+        noise = torch.randn(len(obs), len(self.spaces.low), dtype=obs.dtype, device=obs.device) if sampled else 0.0
+        return self.to_task_units(self.act(obs, noise))
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Elsewhere it is emulated, and far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 class Critics(nn.Module):
-    """Two estimates of Q(s, a). Taking the smaller keeps the actor from exploiting either one's errors."""
+    """Two estimates of the return from (s, a). Each gives the logits of K atoms, or with K = 1, Q itself."""
 
-    def __init__(self, args: Args, spaces: Spaces) -> None:
+    def __init__(self, args: Args, spaces: Spaces, device: torch.device) -> None:
         super().__init__()
-        self.q1 = mlp(spaces.width + len(spaces.low), *args.hidden_sizes, 1, layer_norm=args.critic_layer_norm)
-        self.q2 = mlp(spaces.width + len(spaces.low), *args.hidden_sizes, 1, layer_norm=args.critic_layer_norm)
+        widths = [args.critic_width * width for width in args.hidden_sizes]
+        self.q1 = mlp(spaces.width + len(spaces.low), *widths, args.atoms, layer_norm=args.critic_layer_norm)
+        self.q2 = mlp(spaces.width + len(spaces.low), *widths, args.atoms, layer_norm=args.critic_layer_norm)
         self.emphasis = args.action_emphasis  # Keeps a few action inputs from drowning among many observations.
-        self.weights = list(self.parameters())  # Finding them for every move of the targets would be slow.
+        self.bfloat16 = args.bfloat16 and args.atoms > 1 and has_fast_bfloat16(device)  # Q itself needs more digits.
+        self.weights = list(self.to(device).parameters())  # Finding them for every move of the targets would be slow.
 
-    def forward(self, obs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
+        """-> [2, B, K]"""
         inputs = torch.cat([obs / self.emphasis, actions * self.emphasis], dim=-1)
-        return self.q1(inputs).squeeze(-1), self.q2(inputs).squeeze(-1)
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bfloat16):
+            outputs = [self.q1(inputs), self.q2(inputs)]
+        return torch.stack(outputs).float()
 
 
 # ======== 4. Maths, replay and updating ========
@@ -526,32 +562,78 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
 def compute_q_target(
     rewards: Tensor, terminated: Tensor, next_q: Tensor, next_log_pi: Tensor, alpha: Tensor, discounts: Tensor
 ) -> Tensor:
-    """y = r + γⁿ (1 - terminated) (min Q′ - α log π′), where r is the discounted sum of n rewards.  All [B] -> [B]
+    """y = r + γⁿ (1 - terminated) (Q′ - α log π′), where r is the discounted sum of n rewards.  All [B] -> [B]
 
     A time limit is no termination. The steps in between get no entropy bonus, and no correction for their older policy.
     """
     return rewards + discounts * terminated.logical_not() * (next_q - alpha * next_log_pi)
 
 
-def critic_loss(state: TrainState, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """L = Σᵢ mean w (Qᵢ(s, a) - y)².  -> the loss, the size of each sample's TD error [B], the parts worth logging"""
+def return_atoms(state: TrainState, args: Args) -> Tensor:
+    """K evenly spaced returns, in scaled rewards. They reach half as far again as any so far, or ±1 before any."""
+    reach = 1.5 * state.return_range.largest * state.scale_rewards.statistics.scale
+    return torch.linspace(-1, 1, args.atoms, device=reach.device).float() * reach.where(reach > 0, 1).float()
+
+
+def mean_return(outputs: Tensor, atoms: Tensor) -> Tensor:
+    """Q = Σ pₖ zₖ, with p = softmax(outputs) and z the atoms.  [2, B, K], [K] -> [2, B]"""
+    return outputs.softmax(dim=-1) @ atoms if len(atoms) > 1 else outputs.squeeze(-1)
+
+
+def critic_shares(q: Tensor, pessimism: float) -> Tensor:
+    """(1 + pessimism) / 2 for the critic with the smaller Q, and the rest for the other.  [2, B] -> [2, B]"""
+    first = 0.5 + pessimism * ((q[0] <= q[1]).float() - 0.5)
+    return torch.stack([first, 1 - first])
+
+
+def project(chances: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
+    """Share each return's chance between the two atoms around it, keeping the mean.  [B, K], [B, K], [K] -> [B, K]"""
+    last = len(atoms) - 1
+    places = ((returns - atoms[0]) / (atoms[1] - atoms[0])).clamp(0, last)
+    below = places.long().clamp(0, last - 1)
+    to_above = chances * (places - below)
+    return torch.zeros_like(chances).scatter_add(1, below, chances - to_above).scatter_add(1, below + 1, to_above)
+
+
+def critic_loss(
+    state: TrainState, batch: Batch, alpha: Tensor, atoms: Tensor, args: Args
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """L = Σᵢ mean w ℓᵢ.  -> the loss, the size of each sample's TD error [B], the parts worth logging
+
+    With one atom, ℓ = (Q(s, a) - y)². With more, each atom z of the next state moves to the y that Q′ = z would give,
+    and ℓ is the cross-entropy with that distribution (Bellemare et al., 2017).
+    """
     with torch.no_grad():
         next_actions, next_log_pi = state.agent.sample(batch.next_obs)
-        next_q = torch.minimum(*state.targets(batch.next_obs, next_actions))
-        y = compute_q_target(batch.rewards, batch.terminated, next_q, next_log_pi, alpha, batch.discounts)
-    q = torch.stack(state.critics(batch.obs, batch.actions))
-    losses = (batch.weights * (q - y).square()).mean(dim=1)
-    q = q.detach()
-    loss1, loss2 = losses.detach()
+        next_outputs = state.targets(batch.next_obs, next_actions)
+        next_q = mean_return(next_outputs, atoms)
+        shares = critic_shares(next_q, args.pessimism)
+
+    def target(next_value: Tensor) -> Tensor:
+        return compute_q_target(batch.rewards, batch.terminated, next_value, next_log_pi, alpha, batch.discounts)
+
+    outputs = state.critics(batch.obs, batch.actions)
+    q = mean_return(outputs, atoms)
+    errors = q - target((shares * next_q).sum(dim=0))
+    if len(atoms) > 1:
+        next_chances = (shares[..., None] * next_outputs.softmax(dim=-1)).sum(dim=0)
+        chances = project(next_chances, target(atoms[:, None]).T, atoms)
+        losses = -(chances * outputs.log_softmax(dim=-1)).sum(dim=-1)
+    else:
+        losses = errors.square()
+
+    q, errors = q.detach(), errors.detach()
+    loss1, loss2 = (batch.weights * errors.square()).mean(dim=1)  # The curves show squared errors under either loss.
     parts = {"qf1_values": q[0].mean(), "qf2_values": q[1].mean(), "qf1_loss": loss1, "qf2_loss": loss2}
-    td_errors = (q - y).abs().mean(dim=0)
-    return losses.sum(), td_errors, parts | {"qf_loss": (loss1 + loss2) / 2}
+    loss = (batch.weights * losses).mean(dim=1).sum()
+    return loss, errors.abs().mean(dim=0), parts | {"qf_loss": (loss1 + loss2) / 2}
 
 
-def actor_loss(state: TrainState, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    """L = mean w (α log π(a) - min Q(s, a)), with the gradient flowing through a ~ π.  -> the loss, mean log π"""
+def actor_loss(state: TrainState, batch: Batch, alpha: Tensor, atoms: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """L = mean w (α log π(a) - Q(s, a)), with the gradient flowing through a ~ π.  -> the loss, mean log π"""
     actions, log_pi = state.agent.sample(batch.obs)
-    q = torch.minimum(*state.critics(batch.obs, actions))
+    both = mean_return(state.critics(batch.obs, actions), atoms)
+    q = (critic_shares(both, args.pessimism) * both).sum(dim=0)
     loss = (batch.weights * (alpha * log_pi - q)).mean()
     return loss, (batch.weights * log_pi.detach()).sum() / batch.weights.sum()
 
@@ -717,52 +799,6 @@ class PrioritizedBuffer(ReplayBuffer):
         self.highest = state["highest"]
 
 
-class Soap:
-    """Adam in a basis where the inputs of a layer are uncorrelated: one-sided SOAP (Vyas et al., 2024).
-
-    For a matrix with the gradient G, the basis R is the eigenvectors of the running mean of Gᵀ G. Adam is shown G R,
-    and its step Δ is turned back as Δ Rᵀ. A layer with one output, or over 512 inputs, gets Adam's own step.
-    Weight decay given to Adam would be rotated too, so apply any of your own after `step`.
-    """
-
-    def __init__(self, adam: torch.optim.Optimizer, enabled: bool) -> None:
-        self.adam = adam
-        matrices = [weight for weight in adam.param_groups[0]["params"] if enabled and weight.dim() == 2]
-        self.weights = [weight for weight in matrices if weight.shape[0] > 1 and weight.shape[1] <= 512]
-        self.bases = [torch.eye(weight.shape[1]).to(weight) for weight in self.weights]
-        self.moments = [torch.zeros_like(basis) for basis in self.bases]
-
-    @torch.no_grad()
-    def step(self) -> None:
-        rotated = []
-        for weight, moment, basis in zip(self.weights, self.moments, self.bases, strict=True):
-            if weight.grad is not None:
-                moment.addmm_(weight.grad.T, weight.grad, beta=0.99, alpha=0.01)  # 0.99 moment + 0.01 Gᵀ G
-                weight.grad = weight.grad @ basis
-                rotated.append((weight, weight.clone(), basis))
-        self.adam.step()
-        for weight, before, basis in rotated:
-            weight.copy_(before.addmm_(weight - before, basis.T))  # before + Δ Rᵀ
-
-    def renew_bases(self) -> None:
-        """Find new bases, and rotate Adam's first moment into them. Its second takes the rotation's squared entries."""
-        for weight, moment, basis in zip(self.weights, self.moments, self.bases, strict=True):
-            if moment.any() and moment.isfinite().all():  # Not if the layer is frozen, or its gradient overflowed.
-                new_basis = torch.linalg.eigh(moment.double()).eigenvectors.float()
-                turn = basis.T @ new_basis
-                averages = self.adam.state[weight]
-                averages["exp_avg"].copy_(averages["exp_avg"] @ turn)
-                averages["exp_avg_sq"].copy_(averages["exp_avg_sq"] @ turn.square())
-                basis.copy_(new_basis)
-
-    def state_dict(self) -> dict[int, Tensor]:
-        return dict(enumerate(self.moments + self.bases))
-
-    def load_state_dict(self, state: dict[int, Tensor]) -> None:
-        for index, tensor in self.state_dict().items():
-            tensor.copy_(state[index])
-
-
 def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
     """Uniform, but env i redraws dimension i mod A only with probability 1 / hold.  [N, A], [N] -> [N, A]
 
@@ -780,6 +816,18 @@ def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
     return actions
 
 
+def held_noise(noise: Tensor, steps_left: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    """An env keeps its noise for n ≤ longest steps, with P(n) ∝ 1 / n².  [N, A], [N] -> the same, a step later
+
+    Each draw is still N(0, 1), and most last one step. But now and then the policy strays far.
+    """
+    lengths = torch.arange(1, longest + 1, device=noise.device)
+    new_lengths = lengths[torch.multinomial(1 / lengths.square(), len(noise), replacement=True)]
+    is_over = steps_left == 0
+    noise = torch.where(is_over[:, None], torch.randn_like(noise), noise)
+    return noise, torch.where(is_over, new_lengths, steps_left) - 1
+
+
 def collect(state: TrainState, args: Args) -> None:
     """One step of every env, into the buffer."""
     agent, envs, obs = state.agent, state.envs, state.envs.obs
@@ -789,12 +837,14 @@ def collect(state: TrainState, args: Args) -> None:
         if warming_up:
             state.actions = warm_up_actions(state.actions, envs.starts, args.warm_up_hold)
         else:
-            state.actions = agent.act(agent.normalize(obs), sampled=True)
+            state.noise, state.noise_left = held_noise(state.noise, state.noise_left * ~envs.starts, args.noise_hold)
+            state.actions = agent.act(agent.normalize(obs), state.noise)
         task_actions = agent.to_task_units(state.actions)
     next_obs, rewards, terminated, truncated = envs.step(task_actions)
     obs, actions, ended = obs[envs.rows], state.actions[envs.rows], terminated | truncated
     is_held = warming_up and args.warm_up_hold > 1  # Then targets take one reward: more would include repeats.
     state.buffer.add(obs, actions, next_obs, rewards, terminated, ended | is_held)
+    state.return_range.update(rewards, terminated)
     state.steps_for_statistics.append((obs.cpu(), rewards.cpu(), ended.cpu()))
 
 
@@ -818,25 +868,25 @@ def temperature(state: TrainState, args: Args) -> Tensor:
     return args.alpha * state.scale_rewards.statistics.scale[0].float()
 
 
-def descend(loss: Tensor, soap: Soap, args: Args) -> None:
+def descend(loss: Tensor, optimizer: torch.optim.Optimizer, args: Args) -> None:
     """Only this optimiser's weights get gradients, which saves computing the critics' in the actor's step."""
-    groups = soap.adam.param_groups  # The first is the network.
-    soap.adam.zero_grad()
+    groups = optimizer.param_groups  # The first is the network.
+    optimizer.zero_grad()
     loss.backward(inputs=[weight for group in groups for weight in group["params"] if weight.requires_grad])
     if args.max_grad_norm:
         nn.utils.clip_grad_norm_(groups[0]["params"], args.max_grad_norm, foreach=not args.compile)
-    soap.step()  # With --no-soap, this is the optimiser's own step.
+    optimizer.step()
 
 
 def update_actor(state: TrainState, batch: Batch, args: Args) -> dict[str, Tensor]:
     """One step of the actor and the temperature.  -> the values worth logging"""
-    loss, log_pi = actor_loss(state, batch, temperature(state, args))
+    loss, log_pi = actor_loss(state, batch, temperature(state, args), return_atoms(state, args), args)
     parts = {"actor_loss": loss.detach(), "log_pi": log_pi}
     if args.autotune:  # The two losses share no weight, so one step on their sum is a step on each.
         temperature_loss = alpha_loss(state.log_alpha, log_pi, state.target_entropy)
         parts["alpha_loss"] = temperature_loss.detach()
         loss = loss + temperature_loss
-    descend(loss, state.actor_soap, args)
+    descend(loss, state.actor_optimizer, args)
     return parts
 
 
@@ -859,8 +909,8 @@ def gradient_step(
     agent, critics = state.agent, state.critics
     obs, next_obs = agent.normalize(raw.obs), agent.normalize(raw.next_obs)
     batch = raw._replace(obs=obs, next_obs=next_obs, rewards=state.scale_rewards(raw.rewards))
-    loss, td_errors, parts = critic_loss(state, batch, temperature(state, args))
-    descend(loss, state.critic_soap, args)
+    loss, td_errors, parts = critic_loss(state, batch, temperature(state, args), return_atoms(state, args), args)
+    descend(loss, state.critic_optimizer, args)
     if actors_turn:
         agent.train()
         critics.eval()
@@ -885,9 +935,6 @@ def update(state: TrainState, args: Args, progress: float, take_step: Callable[.
     require_not_diverged("the critics' error", td_errors, state.envs.global_step)
     state.buffer.record_errors(slots, td_errors)
     state.losses |= parts
-    if state.updates % 100 == 0:
-        state.actor_soap.renew_bases()
-        state.critic_soap.renew_bases()
 
 
 def loss_curves(state: TrainState, args: Args) -> dict[str, Tensor]:
@@ -920,28 +967,29 @@ class TrainState:
     """Everything that changes in a run. Each attribute is saved: a tensor, a plain value, or its `state_dict`."""
 
     def __init__(self, args: Args, envs: Envs) -> None:
-        spaces, device, widths = envs.spaces, envs.device, (envs.spaces.width, *args.hidden_sizes)
+        spaces, device = envs.spaces, envs.device
         if extras:
-            extras.require_memory(
-                15 * sum(map(math.prod, itertools.pairwise(widths))), "the networks", "--hidden-sizes"
-            )
+            widths = [spaces.width, *(args.critic_width * width for width in args.hidden_sizes), args.atoms]
+            weights = sum(map(math.prod, itertools.pairwise(widths)))
+            extras.require_memory(15 * weights, "the networks", "--hidden-sizes")
             extras.require_memory(4 * args.batch_size * sum(widths), "a batch", "--batch-size or --hidden-sizes")
         self.envs = envs  # Has the present `obs`, `step(actions)`, and `global_step`, the transitions so far.
         kind_of_buffer = PrioritizedBuffer if args.prioritized_replay else ReplayBuffer
         self.buffer = kind_of_buffer(min(args.buffer_size, args.budget), spaces, args)
         self.agent = Agent(args, spaces).to(device).eval()
-        self.critics = Critics(args, spaces).to(device)
+        self.critics = Critics(args, spaces, device)
         self.targets = copy.deepcopy(self.critics).eval().requires_grad_(False)
         self.scale_rewards = RewardScaler(args).to(device)
+        self.return_range = ReturnRange(args).to(device)
         self.actions = torch.zeros(args.num_envs, len(spaces.low), dtype=torch.float32, device=device)  # The latest.
+        self.noise = torch.zeros_like(self.actions)
+        self.noise_left = torch.zeros(args.num_envs, dtype=torch.long, device=device)  # Steps until it is drawn anew.
         self.log_alpha = self.actions.new_tensor(math.log(args.alpha_init), requires_grad=True)
         self.target_entropy = self.actions.new_zeros(())  # A tensor, since a changing float would recompile.
-        betas = (0.9, 0.99 if args.soap else 0.999)  # Under SOAP, Adam must forget as fast as the bases change.
+        betas = (0.9, args.adam_beta2)
         self.actor_optimizer = torch.optim.Adam(self.agent.parameters(), args.policy_lr, betas, fused=True)
         self.actor_optimizer.add_param_group({"params": [self.log_alpha], "lr": args.q_lr})
         self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), args.q_lr, betas, fused=True)
-        self.actor_soap = Soap(self.actor_optimizer, enabled=args.soap)
-        self.critic_soap = Soap(self.critic_optimizer, enabled=args.soap)
         self.steps_for_statistics: list[tuple[Tensor, ...]] = []  # Until `update_scales` takes them.
         self.losses: dict[str, Tensor] = {}  # The latest values, for the curves under losses/.
         self.updates = 0

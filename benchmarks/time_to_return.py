@@ -1,10 +1,10 @@
-"""What a user waits for: the time until our default has the return that a peer has at its end. For a quiet Linux machine.
+"""The time until our default has the return that a peer has at its end. For a quiet Linux machine.
 
 python benchmarks/time_to_return.py --races ppo-Hopper
 
-The peer runs first, with RL Zoo's settings for the task, and then ours on the same core. Both times include start-up, and
-ours includes its 20 evaluations. It ends at the first of those that reaches the peer's return, and that no later one
-falls below. Each race adds a line to the summary, and one that has its line is not run again.
+The peer runs first, with RL Zoo's settings for the task, and then ours on the same core. Both times include start-up,
+and ours includes its 20 evaluations. It ends at the first of those that reaches the peer's return, and that no later
+one falls below. Each race adds a line to the summary, and one that has its line is not run again.
 """
 
 import csv
@@ -49,9 +49,9 @@ class Race(NamedTuple):
 
 
 def ppo_race(robot: str, *values: float) -> Race:
-    names = ["batch_size", "n_epochs", "gamma", "gae_lambda", "learning_rate", "ent_coef", "clip_range", "max_grad_norm", "vf_coef"]
+    names = "batch_size", "n_epochs", "gamma", "gae_lambda", "learning_rate", "ent_coef", "clip_range", "max_grad_norm"
     network = {"log_std_init": -2, "ortho_init": False, "net_arch": [256, 256]}
-    settings = dict(zip(names, values, strict=True)) | {"n_steps": 512, "policy_kwargs": network}
+    settings = dict(zip((*names, "vf_coef"), values, strict=True)) | {"n_steps": 512, "policy_kwargs": network}
     return Race("ppo", f"{robot}-v5", "stable_baselines3:PPO", 10**6, settings)
 
 
@@ -66,7 +66,8 @@ RACES = {  # The settings are from hyperparams/ in github.com/DLR-RM/rl-baseline
     },
     "recurrent": Race(
         "recurrent", "benchmarks.small_tasks:small/BlindPendulum-v0", "sb3_contrib:RecurrentPPO", 100_000,
-        {"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4, "policy_kwargs": LSTM},
+        {"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4,
+         "policy_kwargs": LSTM},
         peer_envs=4, our_steps=300_000, episodes=30,
     ),
 }  # fmt: skip

@@ -14,7 +14,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import sac_continuous_action as sac
 
-SPACES = sac.Spaces(1, (1,), [-1.0], [1.0])
+SPACES = sac.Spaces(1, (1,), [-1.0], [1.0], 0)
 seeds = st.integers(0, 10**6)
 
 
@@ -64,27 +64,79 @@ def test_log_probability_is_exact_when_saturated():
     assert torch.autograd.grad(log_pi.sum(), mean)[0].flatten().tolist() == [2, -2]
 
 
-def test_targets_and_losses_worked_by_hand():
-    class Policy:
-        def sample(self, obs):
-            return obs, torch.tensor([-1.0, 2.0])
+class Policy:
+    def sample(self, obs):
+        return obs, torch.tensor([-1.0, 2.0])
 
-    def critics(obs, actions):
-        return torch.tensor([1.0, 5.0]), torch.tensor([3.0, 4.0])
 
-    def targets(obs, actions):
-        return torch.tensor([10.0, 20.0]), torch.tensor([12.0, 8.0])
+def by_hand(critics, targets, atoms, alpha, rewards, discount, **flags):
+    """Two samples, of which the second terminates and has half the weight. log π is -1 and 2."""
+    batch = sac.Batch(None, None, None, torch.tensor(rewards), torch.tensor([0, 1]), discount, torch.tensor([1, 0.5]))
+    state = SimpleNamespace(agent=Policy(), critics=lambda *_: critics, targets=lambda *_: targets)
+    rest = torch.tensor(alpha), torch.tensor(atoms), sac.Args(**flags)
+    return sac.critic_loss(state, batch, *rest), sac.actor_loss(state, batch._replace(weights=torch.ones(2)), *rest)
 
-    rewards, terminated, importance = torch.tensor([[1.0, 2.0], [0.0, 1.0], [1.0, 0.5]])
-    batch, alpha = sac.Batch(None, None, None, rewards, terminated, 0.9, importance), torch.tensor(0.5)
-    state = SimpleNamespace(agent=Policy(), critics=critics, targets=targets)
-    # y = [1 + 0.9 (10 + 0.5), 2] = [10.45, 2]
-    loss, errors, parts = sac.critic_loss(state, batch, alpha)
-    assert parts["qf1_loss"] == pytest.approx((9.45**2 + 0.5 * 3**2) / 2)
-    assert loss == pytest.approx((9.45**2 + 0.5 * 3**2 + 7.45**2 + 0.5 * 2**2) / 2)
-    assert errors.tolist() == pytest.approx([8.45, 2.5])
-    loss, log_pi = sac.actor_loss(state, batch._replace(weights=torch.ones(2)), alpha)
-    assert (loss, log_pi) == pytest.approx((((-0.5 - 1) + (1 - 4)) / 2, 0.5))
+
+@pytest.mark.parametrize(("pessimism", "y", "q"), [(1, 10.45, (1, 4)), (0, 11.35, (2, 4.5)), (0.5, 10.9, (1.5, 4.25))])
+def test_squared_losses_worked_by_hand(pessimism, y, q):
+    """The first sample's y is 1 + 0.9 (Q′ + 0.5), with Q′ from 10 to 11. The second's is 2."""
+    critics, targets = torch.tensor([[[1.0, 5], [3, 4]], [[10, 20], [12, 8]]])[..., None]
+    (loss, errors, parts), actor = by_hand(critics, targets, [0.0], 0.5, [1.0, 2], 0.9, pessimism=pessimism)
+    assert parts["qf1_loss"] == pytest.approx(((y - 1) ** 2 + 0.5 * 3**2) / 2)
+    assert loss == pytest.approx(((y - 1) ** 2 + 0.5 * 3**2 + (y - 3) ** 2 + 0.5 * 2**2) / 2)
+    assert errors.tolist() == pytest.approx([y - 2, 2.5])
+    assert actor == pytest.approx((((-0.5 - q[0]) + (1 - q[1])) / 2, 0.5))
+
+
+def test_the_categorical_loss_worked_by_hand():
+    """The atoms are -2, 0 and 2. The targets put the first sample's next return at 0 and at 2, which move to 1 and 2.
+
+    So its target is (0, ¼, ¾). The second ends with a reward of -1, which is (½, ½, 0).
+    """
+    critics = torch.tensor([0.25, 0.25, 0.5]).log().expand(2, 2, 3)  # Q is 0.5.
+    targets = torch.tensor([[[0.0, 1, 0]], [[0, 0, 1]]]).log().expand(2, 2, 3)
+    (loss, errors, _), (actor_loss, _) = by_hand(critics, targets, [-2.0, 0, 2], 1.0, [0.5, -1], 0.5)
+    assert loss == pytest.approx(math.log(4) / 4 + 3 * math.log(2) / 4 + 0.5 * math.log(4))
+    assert errors.tolist() == pytest.approx([1, 1.5]) and actor_loss == pytest.approx(0)
+
+
+@given(seeds, st.integers(2, 101))
+def test_projecting_keeps_the_chances_and_the_mean_of_what_the_atoms_reach(seed, count):
+    torch.manual_seed(seed)
+    chances, returns, atoms = torch.randn(5, count).softmax(-1), 3 * torch.randn(5, count), torch.linspace(-4, 4, count)
+    projected = sac.project(chances, returns, atoms)
+    assert projected.min() >= 0 and torch.allclose(projected.sum(-1), torch.ones(5))
+    assert torch.allclose(projected @ atoms, (chances * returns.clamp(-4, 4)).sum(-1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("terminate_at", "largest"), [(None, 2 - 0.5**9), (2, 1.5)])
+def test_the_atoms_reach_past_a_time_limit_in_scaled_rewards(terminate_at, largest):
+    assert sac.return_atoms(*fresh(steps=0, atoms=3)).tolist() == [-1, 0, 1]
+    state, args = fresh(10, env_kwargs={"terminate_at": terminate_at}, gamma=0.5, atoms=3, learning_starts=8)
+    reach = state.scale_rewards(torch.tensor([1.5 * largest])).item()
+    assert sac.return_atoms(state, args).tolist() == pytest.approx([-reach, 0, reach])
+
+
+def test_noise_is_held_for_n_steps_with_the_chance_1_over_n_squared():
+    torch.manual_seed(0)
+    first, left = sac.held_noise(torch.zeros(100_000, 2), torch.zeros(100_000, dtype=torch.long), longest=3)
+    assert (left.bincount() / 100_000).tolist() == pytest.approx([36 / 49, 9 / 49, 4 / 49], abs=0.005)
+    second, _ = sac.held_noise(first, left, longest=3)
+    assert torch.equal((first == second).all(dim=1), left > 0) and second.std().item() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_a_run_resumes_exactly_with_or_without_bfloat16_and_on_the_other_kind_of_machine(is_fast, monkeypatch):
+    monkeypatch.setattr(sac, "has_fast_bfloat16", lambda _: is_fast)
+    flags = {"env_id": "Pendulum-v1", "anneal_lr": False}
+    whole, resumed = train(sac, total_timesteps=256, **flags), train(sac, **flags)
+    sac.train(sac.Args(resume=resumed, total_timesteps=256))
+    assert same(saved_state(whole), saved_state(resumed))
+    for flags, is_rounded in ({}, is_fast), ({"bfloat16": False}, False), ({"atoms": 1}, False):
+        outputs = fresh(steps=0, **flags)[0].critics(*torch.randn(2, 8, 1))
+        assert torch.equal(outputs, outputs.bfloat16().float()) == is_rounded
+    monkeypatch.setattr(sac, "has_fast_bfloat16", lambda _: not is_fast)
+    assert summary(sac.train(sac.Args(resume=resumed, total_timesteps=300)))["global_step"] == 300
 
 
 def test_losses_match_stable_baselines3(monkeypatch):
@@ -92,7 +144,7 @@ def test_losses_match_stable_baselines3(monkeypatch):
         "MlpPolicy", gym.make("Hopper-v5"), learning_starts=1000, learning_rate=0, ent_coef="auto_0.3", seed=0
     )
     peer.learn(100)
-    state, _ = fresh(steps=0, env_id="Hopper-v5", hidden_sizes=(256, 256), action_emphasis=1, critic_layer_norm=False)
+    state, args = fresh(steps=0, env_id="Hopper-v5", hidden_sizes=(256, 256), preset="reference")
     agent, critics, targets = state.agent, state.critics, state.targets
     theirs = [*peer.critic.parameters(), *peer.critic_target.parameters()]
     for our, their in zip([*critics.parameters(), *targets.parameters()], theirs, strict=True):
@@ -106,8 +158,8 @@ def test_losses_match_stable_baselines3(monkeypatch):
     batch = sac.Batch(data.observations.float(), data.actions, data.next_observations.float(),
                       data.rewards[:, 0], data.dones[:, 0], 0.99, torch.ones(256))  # fmt: skip
     alpha = torch.tensor(0.3)
-    q_loss = sac.critic_loss(state, batch, alpha)[2]["qf_loss"]
-    actor_loss, log_pi = sac.actor_loss(state, batch, alpha)
+    q_loss = sac.critic_loss(state, batch, alpha, torch.zeros(1), args)[2]["qf_loss"]
+    actor_loss, log_pi = sac.actor_loss(state, batch, alpha, torch.zeros(1), args)
     peer.train(gradient_steps=1, batch_size=256)
     logged = peer.logger.name_to_value
     assert batch.terminated.any()
@@ -340,58 +392,10 @@ def test_recency_sets_the_share_of_the_newest_transitions(recency, newest_quarte
     assert (drawn >= 115).mean() == pytest.approx(newest_quarter, abs=0.01) and set(drawn) == set(range(40, 140))
 
 
-@given(seeds)
-def test_soap_steps_by_the_sign_of_the_gradient_in_its_input_basis(seed):
-    """Adam steps by sign(G). For G = U S Vᵀ the basis is V, and so SOAP steps by sign(U) Vᵀ."""
-    torch.manual_seed(seed)
-    u = torch.tensor([[1, 1, 1], [1, -1, 1], [1, 1, -1], [1, -1, -1]]) / 2
-    v = torch.linalg.qr(torch.randn(3, 3)).Q
-    weight = torch.zeros(4, 3, requires_grad=True)
-    soap = sac.Soap(torch.optim.Adam([weight], lr=1, betas=(0.0, 0.0)), enabled=True)
-    for _ in range(2):
-        before, weight.grad = weight.detach().clone(), u @ torch.tensor([9.0, 3, 1]).diag() @ v.T
-        soap.step()
-        soap.renew_bases()
-    assert torch.allclose(before - weight, u.sign() @ v.T, atol=1e-3)
-
-
-def test_new_bases_come_every_100_updates_and_keep_adams_momentum():
-    state, args = fresh(env_id="Pendulum-v1")
-    for _ in range(100):
-        assert all(torch.equal(soap.bases[1], torch.eye(16)) for soap in (state.actor_soap, state.critic_soap))
-        sac.update(state, args, 0, sac.gradient_step)
-    for soap in state.actor_soap, state.critic_soap:
-        averages, basis = soap.adam.state[soap.weights[1]], soap.bases[1]
-        momentum, variance = averages["exp_avg"] @ basis.T, averages["exp_avg_sq"].sum().item()
-        assert not torch.equal(basis, torch.eye(16))
-        soap.moments[1].copy_(torch.randn(16, 40).cov())
-        soap.renew_bases()
-        assert torch.allclose(averages["exp_avg"] @ basis.T, momentum, atol=1e-6)
-        assert averages["exp_avg_sq"].sum().item() == pytest.approx(variance, rel=1e-4)
-
-
-def test_soap_leaves_wide_inputs_single_outputs_and_frozen_layers_alone():
-    state, args = fresh(hidden_sizes=(513, 4))
-    assert [tuple(weight.shape) for weight in state.critic_soap.weights] == [(513, 2)] * 2
-    assert not fresh(soap=False)[0].actor_soap.weights
-    frozen = state.agent.actor[0].weight.requires_grad_(False)
-    before = frozen.clone()
-    for _ in range(100):
-        sac.update(state, args, 0, sac.gradient_step)
-    assert torch.equal(frozen, before)
-
-
-def test_a_run_resumes_exactly_in_new_bases():
-    flags = {"env_id": "Pendulum-v1", "updates_per_step": 2, "anneal_lr": False}  # 192 updates, and then 256 more.
-    whole, resumed = train(sac, total_timesteps=256, **flags), train(sac, **flags)
-    sac.train(sac.Args(resume=resumed, total_timesteps=256))
-    assert same(saved_state(whole), saved_state(resumed))
-
-
 @pytest.mark.parametrize(("hold", "sums"), [(20, [1, 1, 1, 1, 1.5, 1]), (1, [1.5, 1.5, 1, 1.5, 1.5, 1])])
 def test_a_held_action_is_credited_with_its_own_reward_alone(hold, sums):
     """Two episodes of three steps that each pay 1. The first four steps are the warm-up."""
-    state, args = fresh(steps=6, num_envs=1, learning_starts=4, warm_up_hold=hold, gamma=0.5)
+    state, args = fresh(steps=6, num_envs=1, learning_starts=4, warm_up_hold=hold, gamma=0.5, n_step=2)
     batch = read(state.buffer, np.arange(6))
     assert batch.rewards.tolist() == sums and not batch.terminated.any()
 

@@ -68,6 +68,19 @@ def test_sac_keeps_its_replay_networks_and_optimisers(version):
     assert new["scale_rewards"]["statistics.scale"] == old["agent"]["scale_reward.scale"]
 
 
+def test_sacs_moments_are_turned_back_from_soaps_bases():
+    _, folder = copied(Path("format-4/sac"))
+    checkpoint = torch.load(folder / "checkpoint.pt")
+    turn = torch.eye(8).roll(1, dims=1)  # Adam saw G R, so its column j + 1 was the gradient's column j.
+    checkpoint["state"]["critic_soap"][3] = turn  # After the two critics' moments, the second one's basis.
+    torch.save(checkpoint, folder / "checkpoint.pt")
+    old, new = checkpoint["state"], sac.read_run_file(folder / "checkpoint.pt")["state"]
+    for name in "exp_avg", "exp_avg_sq":
+        before, after = (state["critic_optimizer"]["state"][6][name] for state in (old, new))
+        assert torch.equal(after, before.roll(-1, dims=1)) and not torch.equal(after, before)
+    assert "critic_soap" not in new
+
+
 def test_a_rule_becomes_the_value_that_it_had_come_to():
     flags = flags_of(ppo, ROOT / "tests/fixtures/format-4/ppo")
     assert (flags["gamma"], flags["gae_lambda"], flags["actor_lr_factor"]) == (1 - 0.1 / 200, 0.95, 3)

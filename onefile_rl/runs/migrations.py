@@ -21,10 +21,10 @@ WITHOUT_THE_FLAG: dict[str, JsonObject] = {
         "obs_clip": 10.0,
         "reward_clip": 10.0,
         "critic_layer_norm": False,
-        "soap": False,
     },
     "ppo": {
         "value_lambda": None,
+        "soap": False,
         "activation": "tanh",
         "init_gain": math.sqrt(2),
         "weight_decay": 0.0,
@@ -32,7 +32,17 @@ WITHOUT_THE_FLAG: dict[str, JsonObject] = {
         "wait_for_reward": False,
         "correlated_steps": 0,
     },
-    "sac": {"n_step": 1, "action_emphasis": 1.0, "entropy_drop": 0.0, "warm_up_hold": 1, "recency": 0.0},
+    "sac": {
+        "n_step": 1,
+        "atoms": 1,
+        "pessimism": 1.0,
+        "critic_width": 1,
+        "action_emphasis": 1.0,
+        "entropy_drop": 0.0,
+        "warm_up_hold": 1,
+        "noise_hold": 1,
+        "recency": 0.0,
+    },
 }
 SCALERS = ("normalize.", "scale_reward.", "to_task_units.")
 
@@ -75,6 +85,7 @@ def upgrade_config(config: JsonObject, folder: Path) -> JsonObject:
             flags["gae_lambda"] = 0.95 if came_late and len(state["agent"].get("log_std", ())) <= 6 else 0.8
     else:
         flags["gamma"] = horizon.get("gamma", flags["gamma"])
+        flags["adam_beta2"] = 0.99 if flags.pop("soap", False) else 0.999
         if not flags.get("raw_alpha") and not flags["autotune"] and state:  # --alpha was in scaled rewards.
             flags["alpha"] /= state["agent"]["scale_reward.scale"].item()
     if checkpoint:
@@ -135,6 +146,17 @@ def split_off_the_actor(state: JsonObject) -> None:
     state["optimizer"]["param_groups"] = [group | {"params": others}, group | {"params": actor}]
 
 
+def leave_soaps_bases(adam: JsonObject, soap: dict[int, Tensor]) -> None:
+    """SAC's Adam kept a matrix's moments in a rotated basis, unless it had one output or over 512 inputs."""
+    bases = iter(list(soap.values())[len(soap) // 2 :])
+    for index in adam["param_groups"][0]["params"] if soap and adam["state"] else ():
+        moments = adam["state"].get(index, {})
+        shape = moments["exp_avg"].shape if moments else ()
+        if len(shape) == 2 and shape[0] > 1 and shape[1] <= 512:
+            back = next(bases).T
+            moments["exp_avg"], moments["exp_avg_sq"] = moments["exp_avg"] @ back, moments["exp_avg_sq"] @ back.square()
+
+
 def upgrade_buffer(buffer: JsonObject, obs_dim: int) -> JsonObject:
     buffer = without_array_marks(buffer)
     absent = {"ended": torch.ones(len(buffer["rows"]), dtype=torch.bool), "origin": torch.zeros(obs_dim)}
@@ -163,6 +185,8 @@ def upgrade_checkpoint(checkpoint: JsonObject, folder: Path) -> JsonObject:
     else:
         state["buffer"] = upgrade_buffer(state["buffer"], policy["spaces"][0])
         state["losses"].pop("alpha", None)
+        for name in "actor", "critic":
+            leave_soaps_bases(state[f"{name}_optimizer"], state.pop(f"{name}_soap", {}))
     state["envs"] = upgrade_envs(state["envs"])
     state["scale_rewards"] = upgrade_reward_scale(state["agent"], algorithm)
     state["agent"] = upgrade_agent(state["agent"])
