@@ -533,13 +533,13 @@ class Critics(nn.Module):
         self.q1 = mlp(spaces.width + len(spaces.low), *widths, args.atoms, layer_norm=args.critic_layer_norm)
         self.q2 = mlp(spaces.width + len(spaces.low), *widths, args.atoms, layer_norm=args.critic_layer_norm)
         self.emphasis = args.action_emphasis  # Keeps a few action inputs from drowning among many observations.
-        self.bfloat16 = args.bfloat16 and args.atoms > 1 and has_fast_bfloat16(device)  # Q itself needs more digits.
+        self.rounds = args.bfloat16 and args.atoms > 1 and has_fast_bfloat16(device)  # Q itself needs more digits.
         self.weights = list(self.to(device).parameters())  # Finding them for every move of the targets would be slow.
 
     def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
         """-> [2, B, K]"""
         inputs = torch.cat([obs / self.emphasis, actions * self.emphasis], dim=-1)
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.rounds):
             outputs = [self.q1(inputs), self.q2(inputs)]
         return torch.stack(outputs).float()
 

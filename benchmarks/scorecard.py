@@ -47,6 +47,7 @@ CONTROL_SUITE = (
     "cartpole-swingup_sparse", "acrobot-swingup", "finger-turn_hard", "reacher-hard",
     "cheetah-run", "walker-run", "hopper-stand", "quadruped-run",
 )  # fmt: skip
+TUNED = "cartpole-swingup_sparse", "finger-turn_hard", "walker-run", "hopper-stand"  # For SAC alone.
 QUICK = [
     Row("ppo", small("Progress"), 100_000, 2),
     Row("ppo", small("Ledge"), 100_000, 2),
@@ -69,7 +70,7 @@ LONG = [
     *(Row("sac", f"{name}-v5", 10**6, 3) for name in ROBOTS),
     Row("sac", "Swimmer-v5", 10**6, 3, "--gamma 0.999"),
     Row("sac", "BipedalWalker-v3", 10**6, 3, held_out=True),
-    *(Row("sac", f"shimmy:dm_control/{name}-v0", 200_000, 2, held_out=True) for name in CONTROL_SUITE),
+    *(Row("sac", f"shimmy:dm_control/{name}-v0", 200_000, 2, held_out=name not in TUNED) for name in CONTROL_SUITE),
 ]
 
 

@@ -20,13 +20,15 @@ ROOT = Path(__file__).resolve().parents[1]
 COMMANDS = (
     "ppo --total-timesteps 1e5",
     "ppo --total-timesteps 2e4 --preset reference",
-    "sac --total-timesteps 12e3",
+    "sac --total-timesteps 2e4",
+    "sac --total-timesteps 2e4 --no-bfloat16",
     "sac --total-timesteps 6e3 --preset reference",
 )
 
 
 def seconds(checkout: Path, command: str, core: int) -> float:
     agent, *flags = command.split()
+    flags = [flag for flag in flags if checkout == ROOT or flag != "--no-bfloat16"]  # An earlier release has none.
     script = checkout.resolve() / f"{agent}_continuous_action.py"
     with tempfile.TemporaryDirectory() as folder:
         words, start = ["taskset", "-c", str(core), sys.executable, str(script), *flags], time.perf_counter()

@@ -40,7 +40,7 @@ main() {
       fork recurrent ppo --env-ids benchmarks.small_tasks:small/BlindPendulum-v0 -- --total-timesteps 3e5 --eval-episodes 100 ;;
     her)  # It needs gymnasium-robotics, and so MuJoCo 3.3.
       fork her sac --env-ids gymnasium_robotics:FetchReach-v4 -- --total-timesteps 2e4 --eval-episodes 100
-      fork her sac --env-ids gymnasium_robotics:FetchPush-v4 -- --total-timesteps 5e5 --eval-episodes 100 ;;
+      fork her sac --env-ids gymnasium_robotics:FetchPush-v4 -- --total-timesteps 5e5 --eval-episodes 100 --eval-every 0 ;;
     atari)
       fork atari ppo --env-ids ALE/Pong-v5 ;;
     go1)  # The velocity of its base is seen by the critic alone, or by neither network.

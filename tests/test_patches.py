@@ -124,7 +124,8 @@ def test_a_swapped_goal_brings_its_own_reward_and_ending():
 
 def test_hindsight_learns_a_goal_that_is_hardly_ever_met_and_refuses_other_tasks():
     fork = patched("her")
-    small = {"hidden_sizes": (32, 32), "batch_size": 64, "eval_episodes": 20, "total_timesteps": 6000}
+    small = {"hidden_sizes": (32, 32), "batch_size": 64, "eval_episodes": 20, "total_timesteps": 8000}
+    small |= {"policy_lr": 3e-3, "q_lr": 3e-3, "policy_frequency": 1}
     assert summary(fork.train(fork.Args(**FLAGS["her"], **small)))["success_rate"] >= 0.8
     with pytest.raises(fork.UserError, match="no goal env"):
         train(fork, env_id="Pendulum-v1")

@@ -149,9 +149,9 @@ def split_off_the_actor(state: JsonObject) -> None:
 def leave_soaps_bases(adam: JsonObject, soap: dict[int, Tensor]) -> None:
     """SAC's Adam kept a matrix's moments in a rotated basis, unless it had one output or over 512 inputs."""
     bases = iter(list(soap.values())[len(soap) // 2 :])
-    for index in adam["param_groups"][0]["params"] if soap and adam["state"] else ():
-        moments = adam["state"].get(index, {})
-        shape = moments["exp_avg"].shape if moments else ()
+    for index in adam["param_groups"][0]["params"] if soap else ():
+        moments = adam["state"].get(index)
+        shape = list(moments["exp_avg"].shape) if moments else []
         if len(shape) == 2 and shape[0] > 1 and shape[1] <= 512:
             back = next(bases).T
             moments["exp_avg"], moments["exp_avg_sq"] = moments["exp_avg"] @ back, moments["exp_avg_sq"] @ back.square()
