@@ -570,9 +570,14 @@ def compute_q_target(
 
 
 def return_atoms(state: TrainState, args: Args) -> Tensor:
-    """K evenly spaced returns, in scaled rewards. They reach half as far again as any so far, or ±1 before any."""
-    reach = 1.5 * state.return_range.largest * state.scale_rewards.statistics.scale
-    return torch.linspace(-1, 1, args.atoms, device=reach.device).float() * reach.where(reach > 0, 1).float()
+    """K evenly spaced returns, in scaled rewards. They reach half as far again as any so far, or ±1 before any.
+
+    Where α is large, they reach as far as its bonus could add up to, at about α for each dimension of the action.
+    """
+    earned = 1.5 * state.return_range.largest * state.scale_rewards.statistics.scale
+    bonus = 1.5 * temperature(state, args) * state.actions.shape[1] / max(1 - args.gamma**args.n_step, 1e-3)
+    reach = torch.maximum(earned.where(earned > 0, 1).float(), bonus)
+    return reach * torch.linspace(-1, 1, args.atoms, dtype=reach.dtype, device=reach.device)
 
 
 def mean_return(outputs: Tensor, atoms: Tensor) -> Tensor:

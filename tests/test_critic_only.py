@@ -74,6 +74,11 @@ def test_a_mistake_is_named(script, flags, message):
         train(script, **NESTED | flags)
 
 
+def test_a_saved_policy_is_not_given_other_entries():
+    with pytest.raises(ppo.UserError, match="other inputs"):
+        train(ppo, **NESTED | {"critic_only": ("t",)}, init_from=train(ppo, **NESTED))
+
+
 def test_a_shared_trunk_is_refused():
     with pytest.raises(ppo.UserError, match="--shared-trunk"):
         train(ppo, **NESTED, shared_trunk=True)

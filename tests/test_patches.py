@@ -101,6 +101,12 @@ def test_an_update_unrolls_the_states_that_collecting_had(flags):
     assert torch.equal(rollout.states.eq(0).all(dim=-1), is_first)
 
 
+def test_a_rollout_is_rounded_up_to_whole_sequences():
+    fork = patched("recurrent")
+    fork.fill_in_flags(args := fork.Args(env_id=CUE, num_envs=20))
+    assert (args.num_steps, args.sequence_length) == (112, 16)
+
+
 def test_hindsight_draws_evenly_from_the_rest_of_the_same_episode():
     fork = patched("her")
     buffer = fork.ReplayBuffer(12, fork.Spaces(1, (1,), [-1.0], [1.0], 0), fork.Args(num_envs=2, norm_obs=False))
@@ -117,9 +123,13 @@ def test_a_swapped_goal_brings_its_own_reward_and_ending():
     obs = torch.tensor([[0.0, 0, 9, 9]] * 3, dtype=torch.float64)
     next_obs = obs + torch.tensor([1, 2, 0, 0])
     batch = fork.Batch(obs, None, next_obs, -torch.ones(3), torch.zeros(3, dtype=bool), None, None)
-    fork.swap_goals(batch, np.array([[1.0, 2, 9, 9], [3, 4, 9, 9]]), fork.Env(fork.Args(**FLAGS["her"]), 0).task)
+    task = fork.Env(fork.Args(**FLAGS["her"]), 0).task
+    fork.swap_goals(batch, np.array([[1.0, 2, 9, 9], [3, 4, 9, 9]]), task)
     assert batch.obs[:, 2:].tolist() == batch.next_obs[:, 2:].tolist() == [[1, 2], [3, 4], [9, 9]]
     assert (batch.rewards.tolist(), batch.terminated.tolist()) == ([0, -1, -1], [True, False, False])
+    task.unwrapped.compute_reward = lambda achieved, goal, _: -np.linalg.norm(achieved - goal)
+    with pytest.raises(fork.UserError, match="a reward for each row"):
+        fork.swap_goals(batch, np.zeros((2, 4)), task)
 
 
 def test_hindsight_learns_a_goal_that_is_hardly_ever_met_and_refuses_other_tasks():

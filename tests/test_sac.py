@@ -117,6 +117,11 @@ def test_the_atoms_reach_past_a_time_limit_in_scaled_rewards(terminate_at, large
     assert sac.return_atoms(state, args).tolist() == pytest.approx([-reach, 0, reach])
 
 
+def test_the_atoms_make_room_for_a_large_entropy_bonus():
+    flags = {"autotune": False, "alpha": 2, "gamma": 0.5, "n_step": 2, "atoms": 3, "norm_reward": False}
+    assert sac.return_atoms(*fresh(env_kwargs={"shape": [3]}, **flags)).tolist() == [-12, 0, 12]
+
+
 def test_noise_is_held_for_n_steps_with_the_chance_1_over_n_squared():
     torch.manual_seed(0)
     first, left = sac.held_noise(torch.zeros(100_000, 2), torch.zeros(100_000, dtype=torch.long), longest=3)

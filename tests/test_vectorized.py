@@ -111,6 +111,13 @@ def test_a_vector_entry_point_is_checked_evaluated_and_exported(capsys):
     assert "0:3 obs" in capsys.readouterr().out
 
 
+def test_a_simulator_that_allows_one_instance_trains_without_evaluation():
+    flags = relay() | {"env_id": "toy_batches:OnlyOne"}
+    with pytest.raises(ppo.UserError, match="give --eval-episodes 0"):
+        train(ppo, **flags)
+    assert episodes(train(ppo, **flags, eval_episodes=0))
+
+
 def test_the_example_is_learned_with_many_envs():
     flags = {"env_id": "examples.swarm:Swarm", "num_envs": 128, "total_timesteps": 100_000, "eval_episodes": 4}
     assert summary(ppo.train(ppo.Args(vectorized=True, **flags)))["eval_return"] > -25

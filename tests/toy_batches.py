@@ -45,10 +45,24 @@ class Relay(gym.vector.VectorEnv):
         rewards = np.where(was_over, 1000, self.obs[:, 2])  # A reset's step is no transition, whatever it pays.
         ended, is_even = self.obs[:, 2] == self.lengths, self.obs[:, 0] % 2 == 0
         info = {"reward_parts": {"time": self.give(rewards)}, "is_success": self.give(ended & is_even), "name": "text"}
+        info["ended_envs"] = np.flatnonzero(ended)
         if self.mode == "SameStep":
             info |= {"final_obs": self.give(self.obs.copy())} if self.tells_final_obs else {}
             self.begin(ended)
         return *map(self.give, (self.obs, rewards, ended & is_even, ended & ~is_even)), info
+
+
+class OnlyOne(Relay):
+    is_open = False
+
+    def __init__(self, num_envs):
+        if OnlyOne.is_open:
+            raise RuntimeError("the simulator is running already")
+        super().__init__(num_envs)
+        OnlyOne.is_open = True
+
+    def close_extras(self):
+        OnlyOne.is_open = False
 
 
 def gymnasiums_own(num_envs, task, mode, **kwargs):

@@ -116,7 +116,7 @@ class Batch:
         return flatten(self.features.task_space, obs), rewards, next(flags), next(flags), info
 
     def last_observations(self, info: JsonObject, ended: np.ndarray) -> np.ndarray:
-        final, space = batched_envs.final_observations(info), self.features.task_space
+        final, space = batched_envs.final_observations(info, len(ended)), self.features.task_space
         if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
             return np.array(
                 [gym.spaces.flatten(space, as_arrays(row_of(final, i))) for i in np.flatnonzero(ended).tolist()]

@@ -99,22 +99,30 @@ def as_arrays(value: Any) -> Any:
     return tuple(map(as_arrays, value)) if isinstance(value, tuple) else as_array(value)
 
 
-def final_observations(info: JsonObject) -> Any:
+def final_observations(info: JsonObject, num_envs: int) -> Any:
     """Under same-step autoreset: a batch, or as in gymnasium's own envs, one object for each env."""
-    if "final_obs" not in info:
-        raise UserError(
-            'a batched env that resets in the same step must give the last observations as info["final_obs"]'
-        )
+    if "final_obs" not in info or len(leaves(info["final_obs"])[0]) != num_envs:
+        advice = 'give the last observations as info["final_obs"], with a row for every env'
+        raise UserError(f"a batched env that resets in the same step must {advice}")
     return info["final_obs"]
+
+
+def final_info(info: JsonObject) -> JsonObject:
+    """That of the envs whose episodes have ended."""
+    if not isinstance(final := info.get("final_info", info), dict):
+        raise UserError('info["final_info"] must be a dict of arrays, like info itself: make it one, or leave it out')
+    return final
 
 
 def info_of_one(info: JsonObject) -> JsonObject:
     """For a batch of one env."""
-    present = {key: value for key, value in info.items() if not str(key).startswith("_")}
-    return {
-        key: info_of_one(value) if isinstance(value, dict) else value[0] if getattr(value, "ndim", 0) else value
-        for key, value in present.items()
-    }
+    result: JsonObject = {}
+    for key, value in info.items():
+        if isinstance(value, dict):
+            result[key] = info_of_one(value)
+        elif not str(key).startswith("_"):
+            result[key] = as_array(value)[0] if getattr(value, "shape", ())[:1] == (1,) else value
+    return result
 
 
 class BatchOfOne(gym.Env[Any, Any]):
@@ -137,7 +145,7 @@ class BatchOfOne(gym.Env[Any, Any]):
         obs, *outcome, info = self.batched.step(actions)
         reward, terminated, truncated = (as_array(column).item() for column in outcome)
         if self.mode == AutoresetMode.SAME_STEP and (terminated or truncated):
-            obs, info = final_observations(info), info.get("final_info", info)
+            obs, info = final_observations(info, 1), final_info(info)
         return as_arrays(row_of(obs, 0)), reward, bool(terminated), bool(truncated), info_of_one(info)
 
     def render(self) -> Any:

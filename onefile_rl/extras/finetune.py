@@ -50,7 +50,7 @@ def load_networks(script: Script, args: Flags, source: Path, state: State) -> No
             elif isinstance(live, Tensor) and live.requires_grad and saved is not None and saved.isfinite().all():
                 live.detach().copy_(saved.detach())
     except (RuntimeError, script.error) as error:
-        advice = "leave out those that shape them, such as --hidden-sizes"
+        advice = "leave out those that shape them, such as --hidden-sizes, and keep any --critic-only entries"
         raise UserError(f"the networks in {source} do not fit these flags: {advice}") from error
 
 

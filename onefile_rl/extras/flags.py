@@ -52,6 +52,9 @@ def vet_saved_flags(script: Script, folder: Path, given: JsonObject) -> JsonObje
         from onefile_rl.extras.video import choose_renderer
 
         choose_renderer()
+    hidden, is_same_task = set(given.get("critic_only", ())), (saved | given)["env_id"] == saved["env_id"]
+    if hidden and is_same_task and hidden != set(saved["critic_only"]):
+        raise UserError(f"this --critic-only would give the policy of {folder} other inputs: leave it out")
     untyped = {name: value for name, value in saved.items() if name not in given}
     require_trusted(folder, untyped, (saved | given).get("vectorized", False))
     for name in KWARGS:

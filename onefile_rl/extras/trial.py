@@ -196,8 +196,10 @@ def try_for_training(script: Script, args: Flags) -> None:
         if not args.resume:
             refuse_normalising_wrappers(env.task)
         is_stateful = keeps_state(env)
-        if (args.num_envs > 1 or args.eval_episodes > 0) and (reason := why_only_one_copy(script, env, args)):
-            raise UserError(f"{reason}. To train on one copy, give --num-envs 1 --eval-episodes 0")
+        needs_copies = args.eval_episodes > 0 or (args.num_envs > 1 and not args.vectorized)
+        if needs_copies and (reason := why_only_one_copy(script, env, args)):
+            flags = "--eval-episodes 0" if args.vectorized else "--num-envs 1 --eval-episodes 0"
+            raise UserError(f"{reason}. To train on one copy, give {flags}")
     if args.eval_env_kwargs and args.eval_episodes > 0:
         try_for_evaluation(script, args, env.spaces)
     if is_stateful:
