@@ -100,7 +100,7 @@ def test_a_forks_own_nan_and_state_do_no_harm():
 def test_after_an_envs_error_a_forks_own_count_agrees_with_the_runs():
     fork = edited(
         ("        self.rewarded = False", "        self.count = 0\n        self.rewarded = False"),
-        ("envs.step(clipped_actions)))\n", "envs.step(clipped_actions)))\n        state.count += args.num_envs\n"),
+        ("envs.step(clipped_actions)\n", "envs.step(clipped_actions)\n        state.count += args.num_envs\n"),
     )
     with pytest.raises(FileNotFoundError):
         train(fork, env_kwargs={"bug_at": 25}, run_dir="run")

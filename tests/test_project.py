@@ -30,7 +30,7 @@ def test_inline_metadata_lists_what_a_script_imports_as_pyproject_does(path):
 def test_every_flag_is_in_the_docs(script):
     docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in (script.ALGORITHM, "runs"))
     flags = {"--" + field.name.replace("_", "-") for field in dataclasses.fields(script.Args)}
-    assert flags - set(re.findall(r"--[a-z-]+", docs)) == set()
+    assert flags - set(re.findall(r"--[a-z\d-]+", docs)) == set()
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -365,7 +365,7 @@ def test_an_alpha_that_would_be_ignored_warns(capsys, flags, warns):
 
 
 def test_pendulum_is_learned():
-    flags = {"total_timesteps": 14_000, "learning_starts": 1000, "cuda": False}
+    flags = {"total_timesteps": 9000, "learning_starts": 1000, "batch_size": 128, "cuda": False}
     assert summary(sac.train(sac.Args(env_id="Pendulum-v1", **flags)))["eval_return"] > -300
 
 

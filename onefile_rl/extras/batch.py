@@ -127,9 +127,9 @@ class Batch:
         self.steps += 1
         obs, rewards, terminated, truncated, info = self.send(actions)
         ended, is_real, next_obs = terminated | truncated, ~self.is_resetting, obs.copy()
-        self.tally.read_info(info, is_real & ~ended if "final_info" in info else is_real)
-        if "final_info" in info:
-            self.tally.read_info(info["final_info"], ended)
+        self.tally.read_info(info, is_real & ~ended)
+        if ended.any():
+            self.tally.read_info(batched_envs.final_info(info), ended)
         episodes = self.tally.add(rewards, is_real, ended)
 
         begins = self.is_resetting  # The envs whose row of `obs` is an episode's first.
