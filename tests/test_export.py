@@ -47,7 +47,7 @@ def test_a_fork_with_another_network_is_exported_by_that_fork():
 
 def test_an_export_that_differs_is_not_written(monkeypatch):
     shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", "run")
-    monkeypatch.setattr(export, "as_torch_file", lambda *_: (b"", lambda obs: obs[:, :1]))
+    monkeypatch.setattr(export, "as_torch_file", lambda *_: (b"", lambda obs: [obs[:, :1]]))
     with pytest.raises(UserError, match="differs from load_policy"):
         cli.run(["export", "run", "--format", "torch"])
     with pytest.raises(UserError, match="must end in .onnx"):

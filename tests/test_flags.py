@@ -176,7 +176,7 @@ def test_work_without_end_is_refused():
     with pytest.raises(ppo.UserError, match="--update-epochs"):
         ppo.Args(update_epochs=10**12)
     with pytest.raises(sac.UserError, match="a batch would take .* lower --batch-size"):
-        train(sac, batch_size=10**6, hidden_sizes=(4096,) * 20)
+        train(sac, batch_size=10**6, hidden_sizes=(2048,) * 20)
 
 
 @pytest.mark.parametrize(("cgroup", "file"), [

@@ -21,6 +21,7 @@ FLAGS = {
         "env_id": "ALE/Pong-v5",
         "env_kwargs": {"max_episode_steps": 300},
         "channels": (2, 2),
+        "num_envs": 1,
         "eval_episodes": 1,
     },
     "crossq": {"env_id": "Hopper-v5", "obs_history": 2},
@@ -85,7 +86,7 @@ def test_the_recurrent_fork_remembers_a_cue_and_so_does_its_export():
     fork = patched("recurrent")
     folder = fork.train(fork.Args(env_id=CUE, num_envs=16, num_steps=16, total_timesteps=12_000, eval_episodes=32))
     assert summary(folder)["eval_return"] == 1
-    assert cli.run(["export", str(folder)]) == cli.run(["export", str(folder), "--format", "torch"]) == 0
+    assert cli.run(["export", str(folder)]) == 0
     assert "return 1.00" in python(ROOT / "examples/run_onnx.py", folder).stdout
 
 

@@ -26,7 +26,7 @@ def fresh(**flags):
 
 def ended_episodes(state):
     ended = []
-    state.envs.on_step = lambda _obs, _rewards, each: ended.extend(e for e in each if e and e.ending == "whole")
+    state.envs.on_step = lambda _obs, _rewards, each: ended.extend(e for e in each.values() if e.ending == "whole")
     return ended
 
 

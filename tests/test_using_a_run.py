@@ -35,7 +35,7 @@ def test_a_loaded_policy_has_frozen_statistics_and_runs_no_stored_code(script):
 
 
 def test_evaluate_scores_the_latest_the_best_and_the_sampled_policy(script, capsys):
-    rate = {"learning_rate": 0.03, "soap": False} if script is ppo else {"policy_lr": 0.3}
+    rate = {"learning_rate": 0.03, "soap": False} if script is ppo else {"policy_lr": 0.3, "atoms": 1}
     folder = train(script, env_id="Pendulum-v1", eval_every=32, total_timesteps=256, **rate)
     best = max(value for _, value in curves(folder)["eval/episodic_return"])
     latest = f"{summary(folder)['eval_return']:.2f} +/- {summary(folder)['eval_return_std']:.2f}"

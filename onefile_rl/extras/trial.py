@@ -103,9 +103,9 @@ def holds_image(space: gym.Space[Any]) -> bool:
 
 
 def refuse_images(args: Flags) -> None:
-    advice = "wrap it to give features, or if it is a table, give --wrappers gymnasium.wrappers:FlattenObservation"
-    fork = "To learn from pixels, start from the fork of PPO in examples/forks/atari.patch"
-    raise UserError(f"{args.env_id} observes images or no fixed size: {advice}. {fork}")
+    pixels = "for pixels, start from the fork in examples/forks/atari.patch, or wrap it to give features"
+    table = "if it is a table, give --wrappers gymnasium.wrappers:FlattenObservation"
+    raise UserError(f"{args.env_id} observes images or no fixed size: {pixels}; {table}")
 
 
 def open_env(script: Script, args: Flags, stream: int = 0, **kwargs: Any) -> Env:
@@ -122,6 +122,9 @@ def open_env(script: Script, args: Flags, stream: int = 0, **kwargs: Any) -> Env
 def try_one_step(env: Env, args: Flags) -> None:
     task = env.task.env
     task.action_space.seed(0)
+    is_flattened = hasattr(env.task, "task_space") and env.spaces[0] >= gym.spaces.flatdim(task.observation_space)
+    if holds_image(task.observation_space) and is_flattened:  # A fork for pixels has Features of its own.
+        refuse_images(args)
     with explained(f"in {args.env_id}, reset(self, *, seed=None, options=None) must return (observation, info)"):
         first_obs, info = task.reset(seed=0)
         dict(info or {})
@@ -134,8 +137,6 @@ def try_one_step(env: Env, args: Flags) -> None:
             size = np.asarray(gym.spaces.flatten(task.observation_space, obs)).size
         if size != declared:
             raise UserError(f"{args.env_id} observes {size} numbers but declares {declared}: mend observation_space")
-    if holds_image(task.observation_space) and env.spaces[0] >= declared and env.reset(0).dtype.kind == "f":
-        refuse_images(args)  # The script would take each pixel for a feature.
     try:
         task.reset(seed=args.env_seeds - 1)
     except Exception as error:
