@@ -83,7 +83,7 @@ class Args:
     env_seeds: Count = 2**31  # The seed of each episode is below this.
 
     TARGET: ClassVar = "Target and temperature"
-    gamma: Fraction = 0.99  # Discount per step, in the targets and in the rewards' scale.
+    gamma: Fraction = 0.995  # Discount per step, in the targets and in the rewards' scale.
     n_step: Annotated[int, 1, 100] = 3  # Rewards summed in a critic's target before it bootstraps.
     atoms: Size = 101  # A critic gives the chances of this many returns. With 1 it gives Q, and its loss is a square.
     pessimism: Fraction = 0.0  # 0 takes the mean of the two critics, and 1 the smaller.
@@ -178,6 +178,7 @@ class Args:
 
 
 REFERENCE = {  # --preset reference
+    "gamma": 0.99,
     "n_step": 1,
     "atoms": 1,
     "pessimism": 1.0,
@@ -428,19 +429,26 @@ class RewardScaler(nn.Module):
 
 
 class ReturnRange(nn.Module):
-    """The largest size that a discounted sum of rewards has had. A sum runs on past a time limit, as a target does."""
+    """The largest size that a discounted sum of rewards has had, or would have had without the time limit.
+
+    Targets look past that limit. So a sum runs on into the next episode, and a gain that was cut off counts as endless.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.gamma = args.gamma
         self.running = nn.Buffer(torch.zeros(args.num_envs, dtype=torch.float64))  # Each env's sum.
+        self.last_rewards = nn.Buffer(torch.zeros_like(self.running))
         self.largest = nn.Buffer(torch.zeros((), dtype=torch.float64))
 
-    def update(self, rewards: Tensor, terminated: Tensor) -> None:
-        """Both [N]."""
+    def update(self, rewards: Tensor, terminated: Tensor, truncated: Tensor) -> None:
+        """All [N]."""
         sums = self.running + rewards
-        self.largest.clamp_(min=sums.abs().max())
+        steady = torch.minimum(rewards, self.last_rewards)  # A bonus for the last step would not go on.
+        endless = truncated * steady / max(1 - self.gamma, 1e-3)
+        self.largest.clamp_(min=torch.maximum(sums.abs(), endless).max())
         self.running.copy_(self.gamma * sums * terminated.logical_not())
+        self.last_rewards.copy_(rewards)
 
 
 class ActionScaler(nn.Module):
@@ -849,7 +857,7 @@ def collect(state: TrainState, args: Args) -> None:
     obs, actions, ended = obs[envs.rows], state.actions[envs.rows], terminated | truncated
     is_held = warming_up and args.warm_up_hold > 1  # Then targets take one reward: more would include repeats.
     state.buffer.add(obs, actions, next_obs, rewards, terminated, ended | is_held)
-    state.return_range.update(rewards, terminated)
+    state.return_range.update(rewards, terminated, truncated)
     state.steps_for_statistics.append((obs.cpu(), rewards.cpu(), ended.cpu()))
 
 

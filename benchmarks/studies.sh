@@ -31,6 +31,16 @@ main() {
     sac-small)
       sac --env-ids Pendulum-v1 examples.drone:Drone-v0 -- --total-timesteps 3e4
       sac --env-ids examples.delayed:DelayedPendulum-v0 --vary obs-history 1 4 -- --total-timesteps 5e4 ;;
+    sac-ablation)  # Each ingredient is left out where it should matter. It is for tuning: give SEEDS='101 102'.
+      local dense=(--env-ids Ant-v5 shimmy:dm_control/walker-run-v0) budget=(-- --total-timesteps 1e5 --eval-every 0)
+      sac --env-ids shimmy:dm_control/{cartpole-swingup_sparse,hopper-stand}-v0 --vary noise-hold 16 1 "${budget[@]}"
+      sac "${dense[@]}" "${budget[@]}"
+      sac "${dense[@]}" --vary entropy-drop 0 "${budget[@]}"
+      sac "${dense[@]}" --vary recency 0 "${budget[@]}"
+      sac "${dense[@]}" --vary action-emphasis 1 "${budget[@]}"
+      sac "${dense[@]}" --vary atoms 1 "${budget[@]}"
+      sac "${dense[@]}" --vary critic-width 1 "${budget[@]}"
+      sac "${dense[@]}" --vary pessimism 1 "${budget[@]}" ;;
     forks)
       fork trpo ppo --env-ids Hopper-v5 -- --eval-every 0
       fork discrete ppo --env-ids CartPole-v1 -- --total-timesteps 1e5
@@ -44,7 +54,7 @@ main() {
     atari)
       fork atari ppo --env-ids ALE/Pong-v5 ;;
     go1)  # The velocity of its base is seen by the critic alone, or by neither network.
-      local task=(--env-ids examples.go1:Go1-v0) budget=(-- --total-timesteps 3e5 --eval-episodes 20 --eval-every 0)
+      local task=(--env-ids examples.go1:Go1-v0) budget=(-- --total-timesteps 5e5 --eval-episodes 20 --eval-every 0)
       ppo "${task[@]}" --vary critic-only velocity "${budget[@]}"
       ppo "${task[@]}" --vary wrappers examples.go1:without_velocity "${budget[@]}" ;;
     ppo-objectives)  # The paper's settings, but with its 2048 steps spread over 8 envs.
@@ -54,7 +64,7 @@ main() {
       ppo "${tasks[@]}" --vary objective none -- "${paper[@]}" || [ $? = 1 ]  # It may diverge: that is a result.
       python benchmarks/objectives.py "runs/$study" ;;
     *)
-      echo "choose a study:" {ppo,sac}-small ppo-objectives forks recurrent her atari go1 >&2
+      echo "choose a study:" {ppo,sac}-small sac-ablation ppo-objectives forks recurrent her atari go1 >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"

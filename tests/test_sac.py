@@ -109,12 +109,23 @@ def test_projecting_keeps_the_chances_and_the_mean_of_what_the_atoms_reach(seed,
     assert torch.allclose(projected @ atoms, (chances * returns.clamp(-4, 4)).sum(-1), atol=1e-4)
 
 
-@pytest.mark.parametrize(("terminate_at", "largest"), [(None, 2 - 0.5**9), (2, 1.5)])
+@pytest.mark.parametrize(("terminate_at", "largest"), [(None, 2), (2, 1.5)])
 def test_the_atoms_reach_past_a_time_limit_in_scaled_rewards(terminate_at, largest):
-    assert sac.return_atoms(*fresh(steps=0, atoms=3)).tolist() == [-1, 0, 1]
+    assert sac.return_atoms(*fresh(steps=0, atoms=3, gamma=0.5)).tolist() == [-1, 0, 1]
     state, args = fresh(10, env_kwargs={"terminate_at": terminate_at}, gamma=0.5, atoms=3, learning_starts=8)
     reach = state.scale_rewards(torch.tensor([1.5 * largest])).item()
     assert sac.return_atoms(state, args).tolist() == pytest.approx([-reach, 0, reach])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "is_cut", "largest"),
+    [([0, 1, 1], True, 10), ([0, 1, 1], False, 1.9), ([0, 0, 5], True, 5), ([0, -1, -1], True, 1.9)],
+)
+def test_a_steady_gain_that_a_time_limit_cuts_off_counts_as_endless(rewards, is_cut, largest):
+    reach, no = sac.ReturnRange(sac.Args(num_envs=1, gamma=0.9)), torch.tensor([False])
+    for step, reward in enumerate(torch.tensor(rewards, dtype=torch.float64)[:, None]):
+        reach.update(reward, no, torch.tensor([is_cut and step == 2]))
+    assert reach.largest.item() == pytest.approx(largest)
 
 
 def test_the_atoms_make_room_for_a_large_entropy_bonus():
