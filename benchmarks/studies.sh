@@ -33,7 +33,6 @@ main() {
       sac --env-ids examples.delayed:DelayedPendulum-v0 --vary obs-history 1 4 -- --total-timesteps 5e4 ;;
     sac-ablation)  # Each ingredient is left out where it should matter. It is for tuning: give SEEDS='101 102'.
       local dense=(--env-ids Ant-v5 shimmy:dm_control/walker-run-v0) budget=(-- --total-timesteps 1e5 --eval-every 0)
-      sac --env-ids shimmy:dm_control/{cartpole-swingup_sparse,hopper-stand}-v0 --vary noise-hold 16 1 "${budget[@]}"
       sac "${dense[@]}" "${budget[@]}"
       sac "${dense[@]}" --vary entropy-drop 0 "${budget[@]}"
       sac "${dense[@]}" --vary recency 0 "${budget[@]}"
