@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import ppo_continuous_action as ppo
 import sac_continuous_action as sac
+from onefile_rl.extras.outliers import Outliers
 
 seeds = st.integers(0, 10**6)
 SCRIPTS = st.sampled_from([ppo, sac])
@@ -129,6 +130,15 @@ def test_awkward_readings_are_learned_from(script, capsys):
     task = {"offset": 100, "unit": 1e-7, "bad_obs": [21]}  # In float32, the signal would be lost beside the offset.
     assert final_return(script, "Echo", 20_000 if script is ppo else 9000, **task) > -1
     assert "observation[0] was 1e+08 near step" in capsys.readouterr().err
+
+
+def test_the_reset_of_a_feature_that_the_policy_has_learned_to_hold_is_no_glitch(capsys):
+    outliers, rng = Outliers(), np.random.default_rng(0)
+    swinging, held = rng.uniform(-1, 1, (128, 8, 1)), rng.uniform(0.9999, 1, (128, 8, 1))
+    held[60] = -1
+    for step, obs in enumerate([*swinging, *held]):
+        outliers.add(obs, np.zeros(8), step)
+    assert not capsys.readouterr().err
 
 
 def test_ppo_learns_through_a_wild_reward_and_warns_of_it(capsys):

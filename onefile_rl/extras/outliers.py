@@ -11,6 +11,7 @@ MOST_WARNINGS = 3
 class Outliers:
     def __init__(self) -> None:
         self.steps: list[tuple[np.ndarray, np.ndarray]] = []
+        self.widest: np.ndarray | float = 0.0  # Each feature's usual move, at its largest so far.
         self.largest_rewards = np.zeros(5)  # Counting one for each step of all the envs.
         self.warnings_left = {"observation": MOST_WARNINGS, "reward": MOST_WARNINGS}
 
@@ -28,7 +29,8 @@ class Outliers:
         highest, lowest = obs.max(axis=1), obs.min(axis=1)
         furthest = np.maximum(highest - (centre := np.median(highest, axis=0)), centre - lowest)
         tenth, usual = np.quantile(furthest, [0.1, 0.9], axis=0, method="lower")
-        for t, feature in np.argwhere((furthest > 1000 * usual) & (tenth > 0))[:1]:
+        self.widest = np.maximum(self.widest, usual)
+        for t, feature in np.argwhere((furthest > 1000 * self.widest) & (tenth > 0))[:1]:
             value = max(highest[t, feature], lowest[t, feature], key=lambda x: abs(x - centre[feature]))
             when = step - (len(obs) - 1 - t) * num_envs
             self.warn("observation", f"observation[{feature}] was {value:g} near step {when}: it looks like a glitch")
