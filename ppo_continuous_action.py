@@ -84,8 +84,7 @@ class Args:
 
     LOSS: ClassVar = "Loss"
     gamma: Fraction = 0.993  # Discount per step, in the advantages and in the rewards' scale.
-    gae_lambda: Fraction = 0.8  # In the advantages: 0 trusts the critic, 1 the sampled returns.
-    value_lambda: Fraction | None = 0.95  # The same in the critic's targets; None takes --gae-lambda.
+    gae_lambda: Fraction = 0.9  # 0 trusts the critic, 1 the sampled returns.
     objective: Literal["clip", "adaptive-kl", "fixed-kl", "none"] = "clip"  # What keeps the new policy near the old.
     clip_coef: NonNegative = 0.2  # Epsilon: how far the ratio may move from 1. Also the limit of --clip-vloss.
     kl_coef: NonNegative = 1.0  # Weight of the KL penalty; its first value under adaptive-kl.
@@ -93,6 +92,7 @@ class Args:
     vf_coef: NonNegative = 0.5  # Weight of the value loss.
     ent_coef: NonNegative = 0.0  # Weight of the entropy bonus.
     norm_adv: bool = True  # Standardise the advantages in each minibatch.
+    adv_eps: Positive = 0.05  # Added to their std, so that advantages which are only the critic's noise stay small.
     clip_vloss: bool = False  # Clip the value's change as the ratio is clipped.
     recompute_adv: bool = True  # Recompute the advantages with the latest critic before each epoch.
 
@@ -182,7 +182,7 @@ class Args:
 REFERENCE = {  # --preset reference
     "gamma": 0.99,
     "gae_lambda": 0.95,
-    "value_lambda": None,
+    "adv_eps": 1e-8,
     "clip_vloss": True,
     "recompute_adv": False,
     "num_envs": 1,
@@ -665,8 +665,6 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
     next_values[needs_own_value] = agent.value(rollout.next_obs[needs_own_value])
     transitions = rollout.rewards, values, next_values, rollout.terminated, rollout.truncated
     advantages, targets = compute_gae(*transitions, args.gamma, args.gae_lambda)
-    if args.value_lambda is not None:  # The policy needs little noise, and the critic needs to hear of late outcomes.
-        _, targets = compute_gae(*transitions, args.gamma, args.value_lambda)
     return advantages.flatten(), targets.flatten()
 
 
@@ -681,7 +679,7 @@ def total_loss(agent: Agent, batch: Batch, kl_coef: Tensor, args: Args) -> tuple
     log_probs = policy.log_prob(batch["actions"]).sum(-1)
     advantages = batch["advantages"]
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        advantages = (advantages - advantages.mean()) / (advantages.std() + args.adv_eps)
 
     epsilon = args.clip_coef if args.objective == "clip" else math.inf  # An infinite range leaves ratio × advantage.
     policy_loss, ratio, _ = compute_ppo_loss(log_probs, batch["old_log_probs"], advantages, epsilon)
@@ -801,8 +799,7 @@ def train(args: Args) -> Path:
     with open_run(args) as run:
         state, envs = run.state, run.state.envs
         take_step = extras.compile(gradient_step, args) if extras and args.compile else gradient_step
-        lambdas = f"lambda {args.gae_lambda:g}, value lambda {args.value_lambda}"
-        tqdm.write(f"gamma {args.gamma:g}, {lambdas}, {args.num_envs} envs x {args.num_steps} steps")
+        tqdm.write(f"gamma {args.gamma:g}, lambda {args.gae_lambda:g}, {args.num_envs} envs x {args.num_steps} steps")
         while envs.global_step < args.budget:
             remaining = 1 - envs.global_step / args.budget if args.anneal_lr else 1
             others, actor = state.optimizer.param_groups

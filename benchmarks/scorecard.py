@@ -22,6 +22,7 @@ import tyro
 
 ROOT = Path(__file__).resolve().parents[1]
 COLUMNS = ("agent", "task", "steps", "setting", "seed", "eval_return", "minutes")
+FIRST_SEED = {"ppo": 31, "sac": 21}  # Once a result has led to a change of a default, move on to unseen seeds.
 Setting = Literal["default", "reference", "release"]
 
 
@@ -36,6 +37,10 @@ class Row(NamedTuple):
     @property
     def task(self) -> str:
         return f"{re.sub(r'.*[:/]', '', self.env_id)} {self.flags}".strip()
+
+    @property
+    def own_seeds(self) -> range:
+        return range(FIRST_SEED[self.agent], FIRST_SEED[self.agent] + self.seeds)
 
 
 def small(name: str) -> str:
@@ -61,8 +66,8 @@ LONG = [
     *(Row("ppo", f"{name}-v5", 10**6, 5) for name in ROBOTS),
     Row("ppo", "Swimmer-v5", 10**6, 5, "--gamma 0.999"),
     Row("ppo", "BipedalWalker-v3", 10**6, 5),
-    Row("ppo", "Reacher-v5", 10**6, 5, "--eval-episodes 100", held_out=True),
-    Row("ppo", "InvertedDoublePendulum-v5", 10**6, 5, held_out=True),
+    Row("ppo", "Reacher-v5", 10**6, 5, "--eval-episodes 100"),
+    Row("ppo", "InvertedDoublePendulum-v5", 10**6, 5),
     Row("ppo", "LunarLanderContinuous-v3", 10**6, 3, held_out=True),
     *(Row("ppo", f"shimmy:dm_control/{name}-v0", 10**6, 2, held_out=True) for name in CONTROL_SUITE),
     Row("sac", "Pendulum-v1", 20_000, 3),
@@ -144,7 +149,7 @@ def main(
         tier: The full one includes the quick one, and needs Box2D and DeepMind Control.
         rows: A regular expression; only the rows whose "agent task" matches it are taken.
         settings: Those to train; with none, it only prints.
-        seeds: In place of each row's own, which count from 21.
+        seeds: In place of each row's own.
         release: A checkout of an earlier release, whose default is the setting "release".
         jobs: Runs at a time.
         summary: The CSV file that holds the results.
@@ -155,7 +160,7 @@ def main(
         summary.write_text(",".join(COLUMNS) + "\n")
     chosen = [row for row in QUICK + LONG * (tier == "full") if re.search(rows, f"{row.agent} {row.task}")]
     done = read_summary(summary)
-    runs = [(seed, row, name) for row in chosen for name in settings for seed in seeds or range(21, 21 + row.seeds)]
+    runs = [(seed, row, name) for row in chosen for name in settings for seed in seeds or row.own_seeds]
     with ThreadPoolExecutor(jobs) as pool:
         futures = [
             pool.submit(train, row, name, seed, release if release and name == "release" else ROOT, summary)

@@ -102,7 +102,7 @@ def test_loss_terms_match_stable_baselines3():
     _, callback = peer._setup_learn(64)
     peer.collect_rollouts(peer.env, callback, peer.rollout_buffer, 64)
     networks = {"hidden_sizes": (64, 64), "activation": "tanh", "critic_layer_norm": False}
-    state, args = fresh(env_id="Hopper-v5", ent_coef=0.01, vf_coef=1.0, **networks)  # Theirs has no ½.
+    state, args = fresh(env_id="Hopper-v5", ent_coef=0.01, vf_coef=1.0, adv_eps=1e-8, **networks)  # Theirs has no ½.
     policy, agent = peer.policy, state.agent
     theirs = [*policy.mlp_extractor.policy_net.parameters(), *policy.action_net.parameters(),
               *policy.mlp_extractor.value_net.parameters(), *policy.value_net.parameters(), policy.log_std]  # fmt: skip
@@ -197,16 +197,20 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(terminate_at, value)
     assert ppo.load_policy(folder).value(torch.zeros(1, 1)).item() == pytest.approx(value, abs=0.1)
 
 
-@pytest.mark.parametrize(("value_lambda", "target"), [(None, 1.75), (1, 3)])
-def test_the_critics_targets_have_a_lambda_of_their_own(value_lambda, target):
-    state, args = fresh(num_envs=1, num_steps=4, norm_reward=False, gamma=1, gae_lambda=0.5, value_lambda=value_lambda)
-    state.agent.value = lambda obs: 0 * obs[..., 0]
-    advantages, targets = ppo.estimate_advantages(state.agent, ppo.collect(state, args), args)
-    assert (advantages[0], targets[0]) == (1.75, target)
+@pytest.mark.parametrize(("size", "weight"), [(1e-3, 1 / 51), (0.05, 1 / 2), (10, 200 / 201)])
+def test_small_advantages_stay_small_and_large_ones_are_standardised(size, weight):
+    state, args = fresh()
+    obs, actions = torch.zeros(3, 1), torch.zeros(3, 1)
+    ratios = torch.tensor([0.9, 1, 1.1])
+    old_log_probs = state.agent.policy(obs).log_prob(actions).sum(-1) - ratios.log()
+    batch = {"obs": obs, "actions": actions, "old_log_probs": old_log_probs, "old_values": None, "targets": 0}
+    batch["advantages"] = size * torch.tensor([4.0, 5, 6])
+    _, _, parts = ppo.total_loss(state.agent, batch, None, args)
+    assert parts["policy_loss"].item() == pytest.approx(-weight * 0.2 / 3, rel=1e-3)
 
 
 def test_advantages_bootstrap_from_the_true_last_observation():
-    state, args = fresh(env_kwargs={"in_place": True}, num_steps=5, norm_obs=False, norm_reward=False, value_lambda=0)
+    state, args = fresh(env_kwargs={"in_place": True}, num_steps=5, norm_obs=False, norm_reward=False, gae_lambda=0)
     rollout = ppo.collect(state, args)
     assert rollout.obs[:, 0, 0].tolist() == [0, 1, 2, 0, 1] and rollout.rewards.eq(1).all()
     state.agent.value = lambda obs: obs[..., 0]

@@ -23,7 +23,7 @@ WITHOUT_THE_FLAG: dict[str, JsonObject] = {
         "critic_layer_norm": False,
     },
     "ppo": {
-        "value_lambda": None,
+        "adv_eps": 1e-8,
         "soap": False,
         "activation": "tanh",
         "init_gain": math.sqrt(2),
