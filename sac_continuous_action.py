@@ -103,6 +103,7 @@ class Args:
     actor_catch_up: bool = False  # In its turn the actor makes policy-frequency updates, not one.
     learning_starts: Whole = 5000  # Transitions before the first update. A new policy acts at random until then.
     warm_up_hold: Size = 20  # Meanwhile each env repeats one dimension of its action for about this many steps.
+    noise_hold: Size = 16  # After that, it repeats the policy's noise for up to this many steps.
     batch_size: Annotated[int, 1, 10**6] = 256  # Transitions per update.
     policy_lr: NonNegative = 1e-3  # Adam's step size for the actor.
     q_lr: NonNegative = 1e-3  # Adam's step size for the critics and the temperature.
@@ -189,6 +190,7 @@ REFERENCE = {  # --preset reference
     "updates_per_step": 1.0,
     "actor_catch_up": True,
     "warm_up_hold": 1,
+    "noise_hold": 1,
     "policy_lr": 3e-4,
     "anneal_lr": False,
     "adam_beta2": 0.999,
@@ -509,9 +511,9 @@ class Agent(nn.Module):
         mean, log_std = self.gaussian(obs)
         return squashed_gaussian(mean, log_std, torch.randn_like(mean))
 
-    def act(self, obs: Tensor, sampled: bool) -> Tensor:
+    def act(self, obs: Tensor, noise: Tensor | float) -> Tensor:
         mean, log_std = self.gaussian(obs)
-        return torch.tanh(mean + log_std.exp() * torch.randn_like(mean) if sampled else mean)
+        return torch.tanh(mean + log_std.exp() * noise)
 
     def reset(self, starts: Tensor | None = None) -> None:
         """An episode begins in these rows of the batch, or in all. A policy with a memory would clear it here."""
@@ -519,7 +521,8 @@ class Agent(nn.Module):
     def forward(self, raw_obs: Tensor, sampled: bool = False) -> Tensor:
         """The policy as it is deployed: raw observations in, actions in the task's units out."""
         obs = self.normalize(nn.functional.pad(raw_obs, (0, self.spaces.critic_only_dim)))  # Zeros that nothing reads.
-        return self.to_task_units(self.act(obs, sampled))
+        noise = torch.randn(len(obs), len(self.spaces.low), dtype=obs.dtype, device=obs.device) if sampled else 0.0
+        return self.to_task_units(self.act(obs, noise))
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -826,6 +829,18 @@ def warm_up_actions(last: Tensor, starts: Tensor, hold: int) -> Tensor:
     return actions
 
 
+def held_noise(noise: Tensor, steps_left: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    """An env keeps its noise for n ≤ longest steps, with P(n) ∝ 1 / n².  [N, A], [N] -> the same, a step later
+
+    Each draw is still N(0, 1), and most last one step. But now and then the policy strays far.
+    """
+    lengths = torch.arange(1, longest + 1, device=noise.device)
+    new_lengths = lengths[torch.multinomial(1 / lengths.square(), len(noise), replacement=True)]
+    is_over = steps_left == 0
+    noise = torch.where(is_over[:, None], torch.randn_like(noise), noise)
+    return noise, torch.where(is_over, new_lengths, steps_left) - 1
+
+
 def collect(state: TrainState, args: Args) -> None:
     """One step of every env, into the buffer."""
     agent, envs, obs = state.agent, state.envs, state.envs.obs
@@ -835,7 +850,8 @@ def collect(state: TrainState, args: Args) -> None:
         if warming_up:
             state.actions = warm_up_actions(state.actions, envs.starts, args.warm_up_hold)
         else:
-            state.actions = agent.act(agent.normalize(obs), sampled=True)
+            state.noise, state.noise_left = held_noise(state.noise, state.noise_left * ~envs.starts, args.noise_hold)
+            state.actions = agent.act(agent.normalize(obs), state.noise)
         task_actions = agent.to_task_units(state.actions)
     next_obs, rewards, terminated, truncated = envs.step(task_actions)
     obs, actions, ended = obs[envs.rows], state.actions[envs.rows], terminated | truncated
@@ -979,6 +995,8 @@ class TrainState:
         self.scale_rewards = RewardScaler(args).to(device)
         self.return_range = ReturnRange(args).to(device)
         self.actions = torch.zeros(args.num_envs, len(spaces.low), dtype=torch.float32, device=device)  # The latest.
+        self.noise = torch.zeros_like(self.actions)
+        self.noise_left = torch.zeros(args.num_envs, dtype=torch.long, device=device)  # Steps until it is drawn anew.
         self.log_alpha = self.actions.new_tensor(math.log(args.alpha_init), requires_grad=True)
         self.target_entropy = self.actions.new_zeros(())  # A tensor, since a changing float would recompile.
         betas = (0.9, args.adam_beta2)

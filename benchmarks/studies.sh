@@ -33,6 +33,7 @@ main() {
       sac --env-ids examples.delayed:DelayedPendulum-v0 --vary obs-history 1 4 -- --total-timesteps 5e4 ;;
     sac-ablation)  # Each ingredient is left out where it should matter. It is for tuning: give SEEDS='101 102'.
       local dense=(--env-ids Ant-v5 shimmy:dm_control/walker-run-v0) budget=(-- --total-timesteps 1e5 --eval-every 0)
+      sac --env-ids shimmy:dm_control/{cartpole-swingup_sparse,hopper-stand}-v0 --vary noise-hold 16 1 "${budget[@]}"
       sac "${dense[@]}" "${budget[@]}"
       sac "${dense[@]}" --vary entropy-drop 0 "${budget[@]}"
       sac "${dense[@]}" --vary recency 0 "${budget[@]}"
@@ -40,6 +41,8 @@ main() {
       sac "${dense[@]}" --vary atoms 1 "${budget[@]}"
       sac "${dense[@]}" --vary critic-width 1 "${budget[@]}"
       sac "${dense[@]}" --vary pessimism 1 "${budget[@]}" ;;
+    sac-noise)  # Held noise, where pushes must add up. Give SEEDS='101 102 103 104'.
+      sac --env-ids Pendulum-v1 --vary noise-hold 16 1 -- --total-timesteps 9000 --learning-starts 1000 --batch-size 128 ;;
     forks)
       fork trpo ppo --env-ids Hopper-v5 -- --eval-every 0
       fork discrete ppo --env-ids CartPole-v1 -- --total-timesteps 1e5
@@ -63,7 +66,7 @@ main() {
       ppo "${tasks[@]}" --vary objective none -- "${paper[@]}" || [ $? = 1 ]  # It may diverge: that is a result.
       python benchmarks/objectives.py "runs/$study" ;;
     *)
-      echo "choose a study:" {ppo,sac}-small sac-ablation ppo-objectives forks recurrent her atari go1 >&2
+      echo "choose a study:" {ppo,sac}-small sac-{ablation,noise} ppo-objectives forks recurrent her atari go1 >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"

@@ -38,7 +38,7 @@ def test_the_deployed_policy_takes_the_other_entries_alone(script):
     state, _ = fresh(script, **NESTED)
     state.agent.load_state_dict(saved_state(folder)["agent"])
     obs = state.agent.normalize(torch.tensor([[6, 1, 2, 3, 4, 9, 9]]))
-    as_in_training = state.agent.mean(obs) if script is ppo else state.agent.act(obs, sampled=False)
+    as_in_training = state.agent.mean(obs) if script is ppo else state.agent.act(obs, noise=0.0)
     assert torch.equal(script.load_policy(folder)(torch.tensor([[6, 1, 2, 3, 4]])), as_in_training)
 
 

@@ -133,6 +133,14 @@ def test_the_atoms_make_room_for_a_large_entropy_bonus():
     assert sac.return_atoms(*fresh(env_kwargs={"shape": [3]}, **flags)).tolist() == [-12, 0, 12]
 
 
+def test_noise_is_held_for_n_steps_with_the_chance_1_over_n_squared():
+    torch.manual_seed(0)
+    first, left = sac.held_noise(torch.zeros(100_000, 2), torch.zeros(100_000, dtype=torch.long), longest=3)
+    assert (left.bincount() / 100_000).tolist() == pytest.approx([36 / 49, 9 / 49, 4 / 49], abs=0.005)
+    second, _ = sac.held_noise(first, left, longest=3)
+    assert torch.equal((first == second).all(dim=1), left > 0) and second.std().item() == pytest.approx(1, abs=0.01)
+
+
 @pytest.mark.parametrize("is_fast", [True, False])
 def test_a_run_resumes_exactly_with_or_without_bfloat16_and_on_the_other_kind_of_machine(is_fast, monkeypatch):
     monkeypatch.setattr(sac, "has_fast_bfloat16", lambda _: is_fast)

@@ -40,6 +40,7 @@ WITHOUT_THE_FLAG: dict[str, JsonObject] = {
         "action_emphasis": 1.0,
         "entropy_drop": 0.0,
         "warm_up_hold": 1,
+        "noise_hold": 1,
         "recency": 0.0,
     },
 }
