@@ -22,7 +22,7 @@ import tyro
 
 ROOT = Path(__file__).resolve().parents[1]
 COLUMNS = ("agent", "task", "steps", "setting", "seed", "eval_return", "minutes")
-FIRST_SEED = {"ppo": 31, "sac": 21}  # Once a result has led to a change of a default, move on to unseen seeds.
+FIRST_SEED = {"ppo": 51, "sac": 21}  # Once a result has led to a change of a default, move on to unseen seeds.
 Setting = Literal["default", "reference", "release"]
 
 
@@ -52,7 +52,7 @@ CONTROL_SUITE = (
     "cartpole-swingup_sparse", "acrobot-swingup", "finger-turn_hard", "reacher-hard",
     "cheetah-run", "walker-run", "hopper-stand", "quadruped-run",
 )  # fmt: skip
-TUNED = "cartpole-swingup_sparse", "finger-turn_hard", "walker-run", "hopper-stand"  # For SAC alone.
+TUNED = "cartpole-swingup_sparse", "finger-turn_hard", "walker-run", "hopper-stand"
 QUICK = [
     Row("ppo", small("Progress"), 100_000, 2),
     Row("ppo", small("Ledge"), 100_000, 2),
@@ -69,7 +69,7 @@ LONG = [
     Row("ppo", "Reacher-v5", 10**6, 5, "--eval-episodes 100"),
     Row("ppo", "InvertedDoublePendulum-v5", 10**6, 5),
     Row("ppo", "LunarLanderContinuous-v3", 10**6, 3, held_out=True),
-    *(Row("ppo", f"shimmy:dm_control/{name}-v0", 10**6, 2, held_out=True) for name in CONTROL_SUITE),
+    *(Row("ppo", f"shimmy:dm_control/{name}-v0", 10**6, 2, held_out=name not in TUNED) for name in CONTROL_SUITE),
     Row("sac", "Pendulum-v1", 20_000, 3),
     Row("sac", "MountainCarContinuous-v0", 100_000, 3),
     *(Row("sac", f"{name}-v5", 10**6, 3) for name in ROBOTS),

@@ -30,8 +30,8 @@ def test_the_fork_in_the_docs_applies_and_trains():
     sides = [
         ["".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-"] for hunk in hunks
     ]
-    flags = {"learning_rate": 0.5, "bound_coef": 1e-6, "objective": "none"}  # Nothing holds the means back.
-    folder = train(edited(*sides), env_id="Pendulum-v1", **flags)
+    sides.append(("action_dim, gain=0.01", "action_dim, gain=100"))  # So that the means start out of bounds.
+    folder = train(edited(*sides), env_id="Pendulum-v1", bound_coef=1e-6)
     assert max(value for _, value in curves(folder)["losses/bound_loss"]) > 0
 
 
