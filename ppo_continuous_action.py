@@ -84,7 +84,7 @@ class Args:
 
     LOSS: ClassVar = "Loss"
     gamma: Fraction = 0.993  # Discount per step, in the advantages and in the rewards' scale.
-    gae_lambda: Fraction = 0.85  # 0 trusts the critic, 1 the sampled returns.
+    gae_lambda: Fraction = 0.9  # 0 trusts the critic, 1 the sampled returns.
     objective: Literal["clip", "adaptive-kl", "fixed-kl", "none"] = "clip"  # What keeps the new policy near the old.
     clip_coef: NonNegative = 0.2  # Epsilon: how far the ratio may move from 1. Also the limit of --clip-vloss.
     kl_coef: NonNegative = 1.0  # Weight of the KL penalty; its first value under adaptive-kl.
