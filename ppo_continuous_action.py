@@ -104,7 +104,7 @@ class Args:
     wait_for_reward: bool = True  # Make no update before the first reward that is not 0.
     num_minibatches: Count = 4  # Gradient steps per epoch.
     update_epochs: Size = 4  # Passes over each rollout.
-    target_kl: Positive | None = None  # Skip the remaining epochs once one ends with an approximate KL above this.
+    target_kl: NonNegative | None = 0.06  # Skip the remaining epochs once one ends with a KL above this; 0 never does.
     learning_rate: NonNegative = 1e-3  # Adam's step size.
     actor_lr_factor: NonNegative = 3.0  # The actor's learning rate is this times --learning-rate.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget.
@@ -191,6 +191,7 @@ REFERENCE = {  # --preset reference
     "wait_for_reward": False,
     "num_minibatches": 32,
     "update_epochs": 10,
+    "target_kl": None,
     "learning_rate": 3e-4,
     "actor_lr_factor": 1.0,
     "soap": False,

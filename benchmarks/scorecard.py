@@ -22,7 +22,7 @@ import tyro
 
 ROOT = Path(__file__).resolve().parents[1]
 COLUMNS = ("agent", "task", "steps", "setting", "seed", "eval_return", "minutes")
-FIRST_SEED = {"ppo": 61, "sac": 21}  # Once a result has led to a change of a default, move on to unseen seeds.
+FIRST_SEED = {"ppo": 71, "sac": 21}  # Once a result has led to a change of a default, move on to unseen seeds.
 Setting = Literal["default", "reference", "release"]
 
 

@@ -147,6 +147,14 @@ def test_each_option_moves_every_weight_in_its_own_way(flags):
     assert not same(*results)
 
 
+@pytest.mark.parametrize(("flags", "epochs"), [({}, 2), ({"target_kl": 0}, 4), ({"preset": "reference"}, 4)], ids=str)
+def test_the_epoch_that_passes_the_target_kl_is_the_last(flags, epochs):
+    state, args = fresh(env_id="Pendulum-v1", update_epochs=4, num_minibatches=1, **flags)
+    ratios = iter([1.3, 1.4, 1.5, 1.6])  # r - 1 - log r is 0.038 at 1.3, and 0.064 at 1.4.
+    ppo.update(state, ppo.collect(state, args), args, lambda *_: (torch.tensor([next(ratios)]), {}))
+    assert len(list(ratios)) == 4 - epochs
+
+
 def test_weight_decay_shrinks_the_matrices_and_nothing_else():
     results = []
     for decay in 0, 2:
