@@ -13,8 +13,6 @@ Sections: 1 flags, 2 the world and its exact values, 3 estimators, 4 lessons, 5 
 States are numbered by rows, and the last is the goal, which ends the episode. A move into a wall stays put.
 """
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import io
@@ -391,7 +389,7 @@ def trajectory(args: Trajectory) -> None:
         print_table(f"λ = {gae_lambda:g}", ["step", "reward", "value", "TD error", "advantage", "value target"], rows)
 
 
-def compare(args: Compare, board: Board) -> None:
+def compare(args: Compare, board: "Board") -> None:
     grid = Grid(args)
     truth = grid.true_values(grid.policy)[0]
     if (steps := grid.visits(grid.policy).sum() * args.episodes * args.seeds) > MAX_SAMPLED_STEPS:
@@ -424,7 +422,7 @@ def compare(args: Compare, board: Board) -> None:
     board.heat_maps("values", grids, args.size)
 
 
-def bias_variance(args: BiasVariance, board: Board) -> None:
+def bias_variance(args: BiasVariance, board: "Board") -> None:
     grid, lambdas = Grid(args), np.unique(args.gae_lambda).astype(float)
     if len(lambdas) == 0:
         raise UserError("--gae-lambda needs at least one value")
@@ -446,7 +444,7 @@ def bias_variance(args: BiasVariance, board: Board) -> None:
     board.curves("bias-variance", lambdas, curves, "λ", "squared error", steps_per_unit=100, scale="symlog")
 
 
-def control(args: Control, board: Board) -> None:
+def control(args: Control, board: "Board") -> None:
     if args.gamma == 1 and args.step_reward > 0:
         raise UserError("with a positive --step-reward it pays to walk for ever: make it negative, or lower --gamma")
     grid = Grid(args)
@@ -465,7 +463,7 @@ def control(args: Control, board: Board) -> None:
     board.curves("control", np.arange(1, args.iterations + 1), curves, "rounds", "return")
 
 
-def tour(args: Tour, board: Board) -> None:
+def tour(args: Tour, board: "Board") -> None:
     world = {field.name: getattr(args, field.name) for field in fields(World)}
     episode(Episode(**world))
     trajectory(Trajectory())

@@ -17,8 +17,6 @@ learned is in those: start at `train`. Section 6, the runtime, can stay unread.
 `--preset reference` is the textbook's PPO, and REFERENCE lists where the default departs from it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -632,7 +630,7 @@ class Rollout(NamedTuple):
     truncated: Tensor
 
 
-def collect(state: TrainState, args: Args) -> Rollout:
+def collect(state: "TrainState", args: Args) -> Rollout:
     """Only the actor runs at each step: statistics, values and log-probabilities are cheaper in one batch after."""
     agent, envs = state.agent, state.envs
     # Correlated noise is for a new policy's first steps, and ends sooner if each env has had three episodes by then.
@@ -695,7 +693,7 @@ def total_loss(agent: Agent, batch: Batch, kl_coef: Tensor, args: Args) -> tuple
     return loss, ratio.detach(), {"policy_loss": policy_loss, "value_loss": value_loss}
 
 
-def gradient_step(state: TrainState, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def gradient_step(state: "TrainState", batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """One step down the loss of one minibatch.  -> ratios [B], the parts worth logging"""
     loss, ratio, parts = total_loss(state.agent, batch, state.kl_coef, args)
     state.optimizer.zero_grad()
@@ -711,7 +709,7 @@ def gradient_step(state: TrainState, batch: Batch, args: Args) -> tuple[Tensor, 
     return ratio, {name: part.detach() for name, part in parts.items()}
 
 
-def update(state: TrainState, rollout: Rollout, args: Args, take_step: Callable[..., Any]) -> dict[str, Tensor]:
+def update(state: "TrainState", rollout: Rollout, args: Args, take_step: Callable[..., Any]) -> dict[str, Tensor]:
     """Epochs of shuffled minibatches. `take_step` is gradient_step, perhaps compiled.  -> the values to log"""
     agent = state.agent
     obs, actions = rollout.obs.flatten(0, 1), rollout.actions.flatten(0, 1)
@@ -773,7 +771,7 @@ def first_cuts(args: Args) -> list[int]:
 class TrainState:
     """Everything that changes in a run. Each attribute is saved: a tensor, a plain value, or its `state_dict`."""
 
-    def __init__(self, args: Args, envs: Envs) -> None:
+    def __init__(self, args: Args, envs: "Envs") -> None:
         spaces, device, widths = envs.spaces, envs.device, (envs.spaces.width, *args.hidden_sizes)
         if extras:
             extras.require_memory(8 * sum(map(math.prod, itertools.pairwise(widths))), "the networks", "--hidden-sizes")

@@ -17,8 +17,6 @@ what is learned is in those: `train` calls `collect` and `update`. Section 6, th
 `--preset reference` is the textbook's SAC, and REFERENCE lists where the default departs from it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -577,7 +575,7 @@ def compute_q_target(
     return rewards + discounts * terminated.logical_not() * (next_q - alpha * next_log_pi)
 
 
-def return_atoms(state: TrainState, args: Args) -> Tensor:
+def return_atoms(state: "TrainState", args: Args) -> Tensor:
     """K evenly spaced returns, in scaled rewards. They reach half as far again as any so far, or ±1 before any.
 
     Where α is large, they reach as far as its bonus could add up to, at about α for each dimension of the action.
@@ -608,8 +606,20 @@ def project(chances: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
     return torch.zeros_like(chances).scatter_add(1, below, chances - to_above).scatter_add(1, below + 1, to_above)
 
 
+class Batch(NamedTuple):
+    """Transitions of up to n steps, each field [B, ...]. Actions are in [-1, 1], and next_obs is before any reset."""
+
+    obs: Tensor
+    actions: Tensor
+    next_obs: Tensor
+    rewards: Tensor  # The discounted sum over the n steps.
+    terminated: Tensor
+    discounts: Tensor  # γⁿ
+    weights: Tensor  # Of each one's loss.
+
+
 def critic_loss(
-    state: TrainState, batch: Batch, alpha: Tensor, atoms: Tensor, args: Args
+    state: "TrainState", batch: Batch, alpha: Tensor, atoms: Tensor, args: Args
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """L = Σᵢ mean w ℓᵢ.  -> the loss, the size of each sample's TD error [B], the parts worth logging
 
@@ -642,7 +652,7 @@ def critic_loss(
     return loss, errors.abs().mean(dim=0), parts | {"qf_loss": (loss1 + loss2) / 2}
 
 
-def actor_loss(state: TrainState, batch: Batch, alpha: Tensor, atoms: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+def actor_loss(state: "TrainState", batch: Batch, alpha: Tensor, atoms: Tensor, args: Args) -> tuple[Tensor, Tensor]:
     """L = mean w (α log π(a) - Q(s, a)), with the gradient flowing through a ~ π.  -> the loss, mean log π"""
     actions, log_pi = state.agent.sample(batch.obs)
     both = mean_return(state.critics(batch.obs, actions), atoms)
@@ -662,18 +672,6 @@ def entropy_target(args: Args, action_dim: int, progress: float) -> float:
 def alpha_loss(log_alpha: Tensor, log_pi: Tensor, target_entropy: Tensor) -> Tensor:
     """L = log α (entropy - target): α falls while the policy is more random than the target, and rises otherwise."""
     return log_alpha * (-log_pi - target_entropy)
-
-
-class Batch(NamedTuple):
-    """Transitions of up to n steps, each field [B, ...]. Actions are in [-1, 1], and next_obs is before any reset."""
-
-    obs: Tensor
-    actions: Tensor
-    next_obs: Tensor
-    rewards: Tensor  # The discounted sum over the n steps.
-    terminated: Tensor
-    discounts: Tensor  # γⁿ
-    weights: Tensor  # Of each one's loss.
 
 
 def uniform(count: int) -> np.ndarray:
@@ -841,7 +839,7 @@ def held_noise(noise: Tensor, steps_left: Tensor, longest: int) -> tuple[Tensor,
     return noise, torch.where(is_over, new_lengths, steps_left) - 1
 
 
-def collect(state: TrainState, args: Args) -> None:
+def collect(state: "TrainState", args: Args) -> None:
     """One step of every env, into the buffer."""
     agent, envs, obs = state.agent, state.envs, state.envs.obs
     warming_up = envs.global_step < args.learning_starts and not args.init_from
@@ -861,7 +859,7 @@ def collect(state: TrainState, args: Args) -> None:
     state.steps_for_statistics.append((obs.cpu(), rewards.cpu(), ended.cpu()))
 
 
-def update_scales(state: TrainState, args: Args) -> None:
+def update_scales(state: "TrainState", args: Args) -> None:
     """Steps enter the statistics 512 transitions at a time, among which a glitch can be told from the rest."""
     needed_now = state.updates == 0 and state.envs.global_step >= args.learning_starts
     if len(state.steps_for_statistics) * args.num_envs >= 512 or needed_now:
@@ -874,7 +872,7 @@ def update_scales(state: TrainState, args: Args) -> None:
             state.scale_rewards.update(rewards, ended)
 
 
-def temperature(state: TrainState, args: Args) -> Tensor:
+def temperature(state: "TrainState", args: Args) -> Tensor:
     """α, in the units of the scaled rewards that it is weighed against."""
     if args.autotune:
         return state.log_alpha.detach().exp()
@@ -891,7 +889,7 @@ def descend(loss: Tensor, optimizer: torch.optim.Optimizer, args: Args) -> None:
     optimizer.step()
 
 
-def update_actor(state: TrainState, batch: Batch, args: Args) -> dict[str, Tensor]:
+def update_actor(state: "TrainState", batch: Batch, args: Args) -> dict[str, Tensor]:
     """One step of the actor and the temperature.  -> the values worth logging"""
     loss, log_pi = actor_loss(state, batch, temperature(state, args), return_atoms(state, args), args)
     parts = {"actor_loss": loss.detach(), "log_pi": log_pi}
@@ -913,7 +911,7 @@ def move_targets(targets: Critics, critics: Critics, tau: float) -> None:
 
 
 def gradient_step(
-    state: TrainState, raw: Batch, actors_turn: bool, targets_turn: bool, args: Args
+    state: "TrainState", raw: Batch, actors_turn: bool, targets_turn: bool, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One step of the critics and, in their turns, of the actor and the targets.  -> TD errors [B], values to log
 
@@ -936,7 +934,7 @@ def gradient_step(
     return td_errors, parts
 
 
-def update(state: TrainState, args: Args, progress: float, take_step: Callable[..., Any]) -> None:
+def update(state: "TrainState", args: Args, progress: float, take_step: Callable[..., Any]) -> None:
     """Draw a batch from the buffer, and learn from it. `take_step` is gradient_step, perhaps compiled."""
     slots, weights = state.buffer.sample(args.batch_size, progress)
     raw = state.buffer.read(slots, weights, state.envs.device)
@@ -950,7 +948,7 @@ def update(state: TrainState, args: Args, progress: float, take_step: Callable[.
     state.losses |= parts
 
 
-def loss_curves(state: TrainState, args: Args) -> dict[str, Tensor]:
+def loss_curves(state: "TrainState", args: Args) -> dict[str, Tensor]:
     """α is in the task's own rewards, like --alpha, and the rest are in scaled ones."""
     raw_alpha = temperature(state, args) / state.scale_rewards.statistics.scale
     return {"losses/alpha": raw_alpha} | {f"losses/{name}": value for name, value in state.losses.items()}
@@ -979,7 +977,7 @@ def first_cuts(args: Args) -> list[int]:
 class TrainState:
     """Everything that changes in a run. Each attribute is saved: a tensor, a plain value, or its `state_dict`."""
 
-    def __init__(self, args: Args, envs: Envs) -> None:
+    def __init__(self, args: Args, envs: "Envs") -> None:
         spaces, device = envs.spaces, envs.device
         if extras:
             widths = [spaces.width, *(args.critic_width * width for width in args.hidden_sizes), args.atoms]

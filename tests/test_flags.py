@@ -73,11 +73,8 @@ def test_a_flag_beats_the_preset_even_at_its_default(script):
 
 
 def test_every_number_has_a_range(script):
-    numbers = [
-        f.name
-        for f in dataclasses.fields(script.Args)
-        if f.type.split()[0] not in ("bool", "str", "Path", "JsonObject", "tuple[str,")
-    ]
+    others = bool, str, str | None, Path | None, script.JsonObject, tuple[str, ...]
+    numbers = [flag.name for flag in dataclasses.fields(script.Args) if flag.type not in others]
     assert len(numbers) > 20
     for name in numbers:
         for bad in math.nan, math.inf, -1e40:

@@ -169,6 +169,12 @@ def test_the_script_trains_from_a_notebooks_cell(script):
     assert result.returncode == 0 and "eval_return" in result.stdout, result.stderr
 
 
+def test_the_script_trains_under_pythons_profiler(script):
+    """cProfile runs a script outside sys.modules, where annotations kept as text cannot be looked up."""
+    result = python("-m", "cProfile", script.__file__, *words(small(script)))
+    assert "eval_return" in result.stdout and "(collect)" in result.stdout, result.stderr
+
+
 def test_a_real_tensorboard_serves_every_episode():
     folder = train(sac, num_envs=8, total_timesteps=48)  # All eight end on the same step, twice.
     command = [sys.executable, "-m", "tensorboard.main", "--logdir", folder, "--host", "127.0.0.1", "--port", "0"]
