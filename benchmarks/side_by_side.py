@@ -1,4 +1,4 @@
-"""The wall-clock time of whole commands, start-up and evaluation included, beside another checkout's. For Linux.
+"""The wall-clock time of whole commands, start-up and evaluation included, beside another checkout's. Linux, two cores.
 
 python benchmarks/side_by_side.py ../release-0.2
 
