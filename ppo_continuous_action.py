@@ -154,7 +154,7 @@ class Args:
     num_workers: Size = 1  # Processes that step the envs.
     compile: bool = False  # Pass the whole gradient step through torch.compile.
     cuda: bool = False  # Use a GPU if there is one.
-    torch_deterministic: bool = True  # Ask cuDNN for repeatable kernels.
+    torch_deterministic: bool = True  # On a GPU, use kernels that give the same result each time.
 
     def __init__(self, **given: Any) -> None:
         """A flag that is given beats the preset, and the preset beats the defaults above."""
@@ -387,7 +387,8 @@ class Normalizer(nn.Module):
 
     def update(self, x: Tensor) -> None:
         """x is [T, N, F]."""
-        centre = x.mean(dim=(0, 1)) if self.clip else x.flatten(0, 1).median(dim=0).values
+        middle = (x.shape[0] * x.shape[1] + 1) // 2  # The median's rank. On a GPU, `median` itself gives a warning.
+        centre = x.mean(dim=(0, 1)) if self.clip else x.flatten(0, 1).kthvalue(middle, dim=0).values
         rows = (x if self.clip else without_glitches(x, centre)).flatten(0, 1)
         self.count.add_(len(rows))
         share = len(rows) / self.count
@@ -1447,7 +1448,6 @@ def open_run(args: Args) -> Iterator[Run]:
     home = Path.cwd()  # An env may move the working folder, so each `chdir` below comes back to this one.
     with contextlib.chdir(home), extras.training(args) if extras else NOTHING, contextlib.ExitStack() as cleanup:
         torch.set_num_threads(args.threads)
-        torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.empty(30_000_000, dtype=torch.uint8)  # Once glibc has freed a large block, it reuses memory: faster.
         torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which a CPU handles very slowly.
         cleanup.callback(torch.set_flush_denormal, False)
@@ -1455,6 +1455,9 @@ def open_run(args: Args) -> Iterator[Run]:
         fill_in_flags(args)
         state = TrainState(args, cleanup.enter_context(contextlib.closing(Envs(args, first_cuts(args)))))
         eval_envs = evaluation_envs(args, args.eval_episodes, cleanup)
+        if args.torch_deterministic and state.envs.device.type == "cuda":  # Else its sums come in any order.
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            cleanup.callback(torch.use_deterministic_algorithms, False)
 
         with contextlib.chdir(home):
             has_begun = bool(args.resume and any(args.resume.glob("*.pt")))

@@ -34,6 +34,16 @@ def test_resuming_on_the_gpu_is_exact(script, kind, capsys):
     assert printed.out.count("(cuda)") == 3 and "cannot be compiled" not in printed.err
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_seed_repeats_at_the_default_sizes(script, compiled):
+    """Small batches hide sums whose order varies."""
+    length = {"total_timesteps": 4096} if script is ppo else {"total_timesteps": 1000, "learning_starts": 200}
+    flags = HOPPER | length | {"cuda": True, "compile": compiled, "eval_episodes": 1}
+    first, second = (script.train(script.Args(**flags)) for _ in range(2))
+    assert same(saved_state(first), saved_state(second))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_a_run_moves_between_the_cpu_and_the_gpu(script, capsys):
     folder = train(script, **HOPPER)
     for steps, flag, device in [(256, "--cuda", "(cuda)"), (384, "--no-cuda", "(cpu)"), (512, "--cuda", "(cuda)")]:
