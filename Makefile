@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-IS_RECENT = import sys; sys.exit(sys.version_info < (3, 11))
+IS_RECENT = import sys; sys.exit(sys.version_info < (3, 14))
 
 .PHONY: train test check
 
@@ -19,8 +19,8 @@ check: .venv/requirements-dev.txt
 # The copy of a requirements file in .venv records that it has been installed.
 .venv/%.txt: %.txt requirements.txt
 	@$(BIN)/python -c '$(IS_RECENT)' 2>/dev/null && test -x $(BIN)/pip || { \
-	  $(PYTHON) -c '$(IS_RECENT)' || { echo "error: onefile-rl needs Python 3.11 or newer, and $(PYTHON) is not:" \
-	    "name one, as in make train PYTHON=python3.12" >&2; exit 1; }; \
+	  $(PYTHON) -c '$(IS_RECENT)' || { echo "error: onefile-rl needs Python 3.14 or newer, and $(PYTHON) is not:" \
+	    "name one, as in make train PYTHON=python3.14" >&2; exit 1; }; \
 	  $(PYTHON) -m venv --clear .venv; }
 	$(BIN)/python -m pip install -r $<
 	cp $< $@

@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["numpy>=2.2", "pillow>=11", "tensorboard>=2.22", "tyro>=1.0.17,<2"]
+# requires-python = ">=3.14"
+# dependencies = ["numpy>=2.6", "pillow>=11", "tensorboard>=2.22", "tyro>=1.0.17,<2"]
 # ///
 """Monte Carlo, TD, n-step and GAE on a grid small enough to solve exactly.
 
@@ -389,7 +389,7 @@ def trajectory(args: Trajectory) -> None:
         print_table(f"λ = {gae_lambda:g}", ["step", "reward", "value", "TD error", "advantage", "value target"], rows)
 
 
-def compare(args: Compare, board: "Board") -> None:
+def compare(args: Compare, board: Board) -> None:
     grid = Grid(args)
     truth = grid.true_values(grid.policy)[0]
     if (steps := grid.visits(grid.policy).sum() * args.episodes * args.seeds) > MAX_SAMPLED_STEPS:
@@ -422,7 +422,7 @@ def compare(args: Compare, board: "Board") -> None:
     board.heat_maps("values", grids, args.size)
 
 
-def bias_variance(args: BiasVariance, board: "Board") -> None:
+def bias_variance(args: BiasVariance, board: Board) -> None:
     grid, lambdas = Grid(args), np.unique(args.gae_lambda).astype(float)
     if len(lambdas) == 0:
         raise UserError("--gae-lambda needs at least one value")
@@ -444,7 +444,7 @@ def bias_variance(args: BiasVariance, board: "Board") -> None:
     board.curves("bias-variance", lambdas, curves, "λ", "squared error", steps_per_unit=100, scale="symlog")
 
 
-def control(args: Control, board: "Board") -> None:
+def control(args: Control, board: Board) -> None:
     if args.gamma == 1 and args.step_reward > 0:
         raise UserError("with a positive --step-reward it pays to walk for ever: make it negative, or lower --gamma")
     grid = Grid(args)
@@ -463,7 +463,7 @@ def control(args: Control, board: "Board") -> None:
     board.curves("control", np.arange(1, args.iterations + 1), curves, "rounds", "return")
 
 
-def tour(args: Tour, board: "Board") -> None:
+def tour(args: Tour, board: Board) -> None:
     world = {field.name: getattr(args, field.name) for field in fields(World)}
     episode(Episode(**world))
     trajectory(Trajectory())
@@ -482,7 +482,7 @@ def heading(text: str) -> None:
 def print_table(title: str, header: list[str], rows: Iterable[Iterable[Any]]) -> None:
     cells = [header, *([f"{x:z.4f}" if isinstance(x, float) else str(x) for x in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print(f"\n{title}", *("  " + "  ".join(map(str.rjust, row, widths)) for row in cells), sep="\n")
+    print(f"\n{title}", *("  " + "  ".join(map(str.rjust, row, widths, strict=True)) for row in cells), sep="\n")
 
 
 def print_grid(items: Iterable[object], size: int) -> None:

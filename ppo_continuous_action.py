@@ -1,8 +1,8 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.14"
 # dependencies = [
-#   "filelock>=4.7", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.3,<4.3", "numpy>=2.2",
-#   "tensorboard>=2.22", "torch>=2.13", "tqdm>=4.67", "tyro>=1.0.17,<2",
+#   "filelock>=4.7", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.8,<4.3", "numpy>=2.6",
+#   "tensorboard>=2.22", "torch>=2.16", "tqdm>=4.67", "tyro>=1.0.17,<2",
 # ]
 # ///
 """Proximal Policy Optimization (Schulman et al., 2017) for continuous actions, in one file.
@@ -20,7 +20,6 @@ learned is in those: start at `train`. Section 6, the runtime, can stay unread.
 import contextlib
 import copy
 import functools
-import gc
 import itertools
 import json
 import math
@@ -50,6 +49,9 @@ from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
+
+with contextlib.suppress(ImportError):  # Torch would load it later, which crashes once MuJoCo has loaded OSMesa.
+    import triton  # noqa: F401
 
 ALGORITHM = "ppo"
 SCRIPT = Path(globals().get("__file__", "notebook.py")).resolve()
@@ -631,7 +633,7 @@ class Rollout(NamedTuple):
     truncated: Tensor
 
 
-def collect(state: "TrainState", args: Args) -> Rollout:
+def collect(state: TrainState, args: Args) -> Rollout:
     """Only the actor runs at each step: statistics, values and log-probabilities are cheaper in one batch after."""
     agent, envs = state.agent, state.envs
     # Correlated noise is for a new policy's first steps, and ends sooner if each env has had three episodes by then.
@@ -694,7 +696,7 @@ def total_loss(agent: Agent, batch: Batch, kl_coef: Tensor, args: Args) -> tuple
     return loss, ratio.detach(), {"policy_loss": policy_loss, "value_loss": value_loss}
 
 
-def gradient_step(state: "TrainState", batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def gradient_step(state: TrainState, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """One step down the loss of one minibatch.  -> ratios [B], the parts worth logging"""
     loss, ratio, parts = total_loss(state.agent, batch, state.kl_coef, args)
     state.optimizer.zero_grad()
@@ -710,7 +712,7 @@ def gradient_step(state: "TrainState", batch: Batch, args: Args) -> tuple[Tensor
     return ratio, {name: part.detach() for name, part in parts.items()}
 
 
-def update(state: "TrainState", rollout: Rollout, args: Args, take_step: Callable[..., Any]) -> dict[str, Tensor]:
+def update(state: TrainState, rollout: Rollout, args: Args, take_step: Callable[..., Any]) -> dict[str, Tensor]:
     """Epochs of shuffled minibatches. `take_step` is gradient_step, perhaps compiled.  -> the values to log"""
     agent = state.agent
     obs, actions = rollout.obs.flatten(0, 1), rollout.actions.flatten(0, 1)
@@ -772,7 +774,7 @@ def first_cuts(args: Args) -> list[int]:
 class TrainState:
     """Everything that changes in a run. Each attribute is saved: a tensor, a plain value, or its `state_dict`."""
 
-    def __init__(self, args: Args, envs: "Envs") -> None:
+    def __init__(self, args: Args, envs: Envs) -> None:
         spaces, device, widths = envs.spaces, envs.device, (envs.spaces.width, *args.hidden_sizes)
         if extras:
             extras.require_memory(8 * sum(map(math.prod, itertools.pairwise(widths))), "the networks", "--hidden-sizes")
@@ -1064,7 +1066,7 @@ class Copies:
         """Call a method of every copy, each with its own argument."""
         if self.workers:
             return self.workers.call(method, self.envs, arguments)
-        return list(map(method, self.envs, arguments))
+        return list(map(method, self.envs, arguments, strict=True))
 
     def reset(self) -> np.ndarray:
         """Copies that ignore their seeds start alike, and would walk the same sequence. So they take turns at it."""
@@ -1496,7 +1498,6 @@ def open_run(args: Args) -> Iterator[Run]:
 
 
 def main() -> None:
-    gc.freeze()  # Or every full collection walks all that the libraries have made.
     try:
         with extras.main() if extras else NOTHING, tempfile.TemporaryDirectory() as cache:
             args = parse_args(sys.argv[1:] if SOURCE else [])  # A notebook's arguments are its kernel's.

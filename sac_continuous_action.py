@@ -1,8 +1,8 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.14"
 # dependencies = [
-#   "filelock>=4.7", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.3,<4.3", "numpy>=2.2",
-#   "tensorboard>=2.22", "torch>=2.13", "tqdm>=4.67", "tyro>=1.0.17,<2",
+#   "filelock>=4.7", "gymnasium[mujoco]>=1.4,<2", "mujoco>=3.8,<4.3", "numpy>=2.6",
+#   "tensorboard>=2.22", "torch>=2.16", "tqdm>=4.67", "tyro>=1.0.17,<2",
 # ]
 # ///
 """Soft Actor-Critic (Haarnoja et al., 2018) for continuous actions, in one file.
@@ -20,7 +20,6 @@ what is learned is in those: `train` calls `collect` and `update`. Section 6, th
 import contextlib
 import copy
 import functools
-import gc
 import itertools
 import json
 import math
@@ -49,6 +48,9 @@ import tyro
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
+
+with contextlib.suppress(ImportError):  # Torch would load it later, which crashes once MuJoCo has loaded OSMesa.
+    import triton  # noqa: F401
 
 ALGORITHM = "sac"
 SCRIPT = Path(globals().get("__file__", "notebook.py")).resolve()
@@ -576,7 +578,7 @@ def compute_q_target(
     return rewards + discounts * terminated.logical_not() * (next_q - alpha * next_log_pi)
 
 
-def return_atoms(state: "TrainState", args: Args) -> Tensor:
+def return_atoms(state: TrainState, args: Args) -> Tensor:
     """K evenly spaced returns, in scaled rewards. They reach half as far again as any so far, or ±1 before any.
 
     Where α is large, they reach as far as its bonus could add up to, at about α for each dimension of the action.
@@ -620,7 +622,7 @@ class Batch(NamedTuple):
 
 
 def critic_loss(
-    state: "TrainState", batch: Batch, alpha: Tensor, atoms: Tensor, args: Args
+    state: TrainState, batch: Batch, alpha: Tensor, atoms: Tensor, args: Args
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """L = Σᵢ mean w ℓᵢ.  -> the loss, the size of each sample's TD error [B], the parts worth logging
 
@@ -653,7 +655,7 @@ def critic_loss(
     return loss, errors.abs().mean(dim=0), parts | {"qf_loss": (loss1 + loss2) / 2}
 
 
-def actor_loss(state: "TrainState", batch: Batch, alpha: Tensor, atoms: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+def actor_loss(state: TrainState, batch: Batch, alpha: Tensor, atoms: Tensor, args: Args) -> tuple[Tensor, Tensor]:
     """L = mean w (α log π(a) - Q(s, a)), with the gradient flowing through a ~ π.  -> the loss, mean log π"""
     actions, log_pi = state.agent.sample(batch.obs)
     both = mean_return(state.critics(batch.obs, actions), atoms)
@@ -840,7 +842,7 @@ def held_noise(noise: Tensor, steps_left: Tensor, longest: int) -> tuple[Tensor,
     return noise, torch.where(is_over, new_lengths, steps_left) - 1
 
 
-def collect(state: "TrainState", args: Args) -> None:
+def collect(state: TrainState, args: Args) -> None:
     """One step of every env, into the buffer."""
     agent, envs, obs = state.agent, state.envs, state.envs.obs
     warming_up = envs.global_step < args.learning_starts and not args.init_from
@@ -860,7 +862,7 @@ def collect(state: "TrainState", args: Args) -> None:
     state.steps_for_statistics.append((obs.cpu(), rewards.cpu(), ended.cpu()))
 
 
-def update_scales(state: "TrainState", args: Args) -> None:
+def update_scales(state: TrainState, args: Args) -> None:
     """Steps enter the statistics 512 transitions at a time, among which a glitch can be told from the rest."""
     needed_now = state.updates == 0 and state.envs.global_step >= args.learning_starts
     if len(state.steps_for_statistics) * args.num_envs >= 512 or needed_now:
@@ -873,7 +875,7 @@ def update_scales(state: "TrainState", args: Args) -> None:
             state.scale_rewards.update(rewards, ended)
 
 
-def temperature(state: "TrainState", args: Args) -> Tensor:
+def temperature(state: TrainState, args: Args) -> Tensor:
     """α, in the units of the scaled rewards that it is weighed against."""
     if args.autotune:
         return state.log_alpha.detach().exp()
@@ -890,7 +892,7 @@ def descend(loss: Tensor, optimizer: torch.optim.Optimizer, args: Args) -> None:
     optimizer.step()
 
 
-def update_actor(state: "TrainState", batch: Batch, args: Args) -> dict[str, Tensor]:
+def update_actor(state: TrainState, batch: Batch, args: Args) -> dict[str, Tensor]:
     """One step of the actor and the temperature.  -> the values worth logging"""
     loss, log_pi = actor_loss(state, batch, temperature(state, args), return_atoms(state, args), args)
     parts = {"actor_loss": loss.detach(), "log_pi": log_pi}
@@ -912,7 +914,7 @@ def move_targets(targets: Critics, critics: Critics, tau: float) -> None:
 
 
 def gradient_step(
-    state: "TrainState", raw: Batch, actors_turn: bool, targets_turn: bool, args: Args
+    state: TrainState, raw: Batch, actors_turn: bool, targets_turn: bool, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One step of the critics and, in their turns, of the actor and the targets.  -> TD errors [B], values to log
 
@@ -935,7 +937,7 @@ def gradient_step(
     return td_errors, parts
 
 
-def update(state: "TrainState", args: Args, progress: float, take_step: Callable[..., Any]) -> None:
+def update(state: TrainState, args: Args, progress: float, take_step: Callable[..., Any]) -> None:
     """Draw a batch from the buffer, and learn from it. `take_step` is gradient_step, perhaps compiled."""
     slots, weights = state.buffer.sample(args.batch_size, progress)
     raw = state.buffer.read(slots, weights, state.envs.device)
@@ -949,7 +951,7 @@ def update(state: "TrainState", args: Args, progress: float, take_step: Callable
     state.losses |= parts
 
 
-def loss_curves(state: "TrainState", args: Args) -> dict[str, Tensor]:
+def loss_curves(state: TrainState, args: Args) -> dict[str, Tensor]:
     """α is in the task's own rewards, like --alpha, and the rest are in scaled ones."""
     raw_alpha = temperature(state, args) / state.scale_rewards.statistics.scale
     return {"losses/alpha": raw_alpha} | {f"losses/{name}": value for name, value in state.losses.items()}
@@ -978,7 +980,7 @@ def first_cuts(args: Args) -> list[int]:
 class TrainState:
     """Everything that changes in a run. Each attribute is saved: a tensor, a plain value, or its `state_dict`."""
 
-    def __init__(self, args: Args, envs: "Envs") -> None:
+    def __init__(self, args: Args, envs: Envs) -> None:
         spaces, device = envs.spaces, envs.device
         if extras:
             widths = [spaces.width, *(args.critic_width * width for width in args.hidden_sizes), args.atoms]
@@ -1281,7 +1283,7 @@ class Copies:
         """Call a method of every copy, each with its own argument."""
         if self.workers:
             return self.workers.call(method, self.envs, arguments)
-        return list(map(method, self.envs, arguments))
+        return list(map(method, self.envs, arguments, strict=True))
 
     def reset(self) -> np.ndarray:
         """Copies that ignore their seeds start alike, and would walk the same sequence. So they take turns at it."""
@@ -1713,7 +1715,6 @@ def open_run(args: Args) -> Iterator[Run]:
 
 
 def main() -> None:
-    gc.freeze()  # Or every full collection walks all that the libraries have made.
     try:
         with extras.main() if extras else NOTHING, tempfile.TemporaryDirectory() as cache:
             args = parse_args(sys.argv[1:] if SOURCE else [])  # A notebook's arguments are its kernel's.

@@ -50,7 +50,7 @@ main() {
     recurrent)
       fork recurrent ppo --env-ids benchmarks.small_tasks:small/Cue-v0 -- --total-timesteps 1e5 --eval-episodes 100
       fork recurrent ppo --env-ids benchmarks.small_tasks:small/BlindPendulum-v0 -- --total-timesteps 3e5 --eval-episodes 100 ;;
-    her)  # It needs gymnasium-robotics, and so MuJoCo 3.3.
+    her)  # It needs gymnasium-robotics, and so MuJoCo 3.8.
       fork her sac --env-ids gymnasium_robotics:FetchReach-v4 -- --total-timesteps 2e4 --eval-episodes 100
       fork her sac --env-ids gymnasium_robotics:FetchPush-v4 -- --total-timesteps 5e5 --eval-episodes 100 --eval-every 0 ;;
     atari)

@@ -25,7 +25,7 @@ def parse_count(words: list[str]) -> int:
 def parse_json(words: list[str]) -> Any:
     try:
         return json.loads(words[0])
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise ValueError("""expected a JSON object such as '{"xml_file": "./robot.xml"}'""") from None
 
 

@@ -86,7 +86,7 @@ def test_a_fingerprint_does_not_depend_on_pythons_version():
     assert fingerprint(source) == "5627cc97" != fingerprint(source.replace(b"0", b"1"))
     tree = ast.parse(source)
     expected = outline(tree)
-    tree.body[0].type_params, tree.body[0]._fields = [], (*tree.body[0]._fields, "type_params")  # As from 3.12 on.
+    tree.body[0].novelties, tree.body[0]._fields = [], (*tree.body[0]._fields, "novelties")  # As a later one may add.
     assert outline(tree) == expected
 
 

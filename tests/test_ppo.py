@@ -142,7 +142,7 @@ def test_each_option_moves_every_weight_in_its_own_way(flags):
         state, args = fresh(env_id="Pendulum-v1", learning_rate=0.02, update_epochs=4, **changes)
         before = [parameter.clone() for parameter in state.agent.parameters()]
         ppo.update(state, ppo.collect(state, args), args, ppo.gradient_step)
-        assert not any(map(torch.equal, before, state.agent.parameters()))
+        assert not any(map(torch.equal, before, state.agent.parameters(), strict=True))
         results.append(list(state.agent.parameters()))
     assert not same(*results)
 

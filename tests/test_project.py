@@ -53,10 +53,10 @@ def test_make_names_an_old_python_and_then_replaces_its_venv():
 
     Path("requirements.txt").touch()
     for name in "old", ".venv/bin/python", ".venv/bin/pip":
-        fake_python(Path(name), (3, 9))
-    fake_python(Path("new"), (3, 12))
-    assert b"Python 3.11 or newer" in make("old").stderr
-    assert make("new").returncode == 0 and "(3, 12)" in Path(".venv/bin/python").read_text()
+        fake_python(Path(name), (3, 13))
+    fake_python(Path("new"), (3, 15))
+    assert b"Python 3.14 or newer" in make("old").stderr
+    assert make("new").returncode == 0 and "(3, 15)" in Path(".venv/bin/python").read_text()
 
 
 MAY_IMPORT = {

@@ -49,7 +49,8 @@ def assert_same_run(a, b):
 def test_resuming_in_a_new_process_is_exact(script, task, features, name, status):
     flags = interruptible(script, task, **FEATURES[script.ALGORITHM] if features else PLAIN)
     straight = script.train(script.Args(**flags))
-    stopped = python(script.__file__, *words(flags), "--run-dir", "a run", TOY_SIGNAL=f"370,{name}")
+    quiet = {"PYTHONWARNINGS": "ignore:resource_tracker"} if name == "SIGKILL" else {}  # Python reports tqdm's lock.
+    stopped = python(script.__file__, *words(flags), "--run-dir", "a run", TOY_SIGNAL=f"370,{name}", **quiet)
     assert (stopped.returncode, stopped.stderr) == (status, "")
     assert 0 < saved_state(Path("a run"))["envs"]["global_step"] < 512 and not Path("a run/summary.json").exists()
     if name != "SIGKILL":

@@ -199,7 +199,8 @@ def test_the_actors_step_leaves_the_critics_alone():
     state, args = fresh()
     critics, actor = weights(state.critics), weights(state.agent)
     sac.update_actor(state, observed(torch.randn(8, 1)), args)
-    assert same(critics, weights(state.critics)) and not any(map(torch.equal, actor, weights(state.agent)))
+    assert same(critics, weights(state.critics))
+    assert not any(map(torch.equal, actor, weights(state.agent), strict=True))
     assert all(parameter.grad is None and parameter.requires_grad for parameter in state.critics.parameters())
 
 

@@ -151,7 +151,8 @@ ppo.train(ppo.Args(**{flags | {"total_timesteps": 128}}, run_dir="resumed"))"""
     subprocess.run([sys.executable, "-c", program], env=environ, check=True)
     kernels = set((tmp_path / "cache/onefile-rl").rglob("*.so"))
     resume = [sys.executable, ppo.__file__, "--resume", "resumed", "--total-timesteps", "256"]
-    assert subprocess.run(resume, env=environ, capture_output=True, check=True).stderr == b""
+    warnings = subprocess.run(resume, env=environ, capture_output=True, check=True).stderr.splitlines()
+    assert all(b"No CUDA runtime" in line for line in warnings)  # Torch's, where there is a toolkit but no GPU.
     assert same(saved_state(Path("whole")), saved_state(Path("resumed")))
     assert saved_state(Path("whole"))["optimizer"]["state"][0]["step"] == 32
     assert kernels and kernels == set((tmp_path / "cache").rglob("*.so"))

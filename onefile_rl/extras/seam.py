@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import filelock
 import gymnasium as gym
@@ -22,7 +22,6 @@ from onefile_rl.runs.identity import made_by_other_code
 from onefile_rl.runs.protocol import Flags, JsonObject, Policy, Run, Script, State
 
 __all__ = ["Extras", "Script"]
-Args = TypeVar("Args", bound=Flags)
 
 
 class Training(threading.local):
@@ -57,7 +56,7 @@ class Extras:
 
     # -------- Flags and files --------
 
-    def vet_flags(self, typed: Args) -> Args:
+    def vet_flags[Args: Flags](self, typed: Args) -> Args:
         with self.errors():
             flags.refuse_conflicts(typed)
             has_begun = typed.resume and (typed.resume / "config.json").exists()

@@ -65,7 +65,7 @@ class Tracker:
                 partial.write_text(json.dumps(self.sent))
                 partial.replace(self.record)
 
-    def __enter__(self) -> "Tracker":
+    def __enter__(self) -> Tracker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

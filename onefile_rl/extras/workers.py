@@ -35,7 +35,7 @@ LAUNCHER = (
 STAY_AWAKE = 0.005  # Seconds.
 
 
-def start_workers(script: Script, args: Flags, cuts: list[int]) -> "Workers | None":
+def start_workers(script: Script, args: Flags, cuts: list[int]) -> Workers | None:
     from onefile_rl.extras.console import warn
 
     if draws_from_global_generators(script, args):
@@ -136,7 +136,7 @@ class Workers:
             with contextlib.suppress(BrokenPipeError):  # `receive` reports a dead worker.
                 send(process.stdin, (method.__name__, arguments[share]))
         try:
-            results = list(map(method, own, arguments))
+            results = list(map(method, own, arguments[: len(own)], strict=True))
         finally:
             answers = [receive(process) for process in self.processes]
         for (answer, error), share in zip(answers, self.shares, strict=True):
@@ -163,7 +163,7 @@ def receive(process: Any) -> tuple[Any, bytes | None]:
     stay_awake(process.stdout)
     try:
         return pickle.load(process.stdout)
-    except (EOFError, pickle.UnpicklingError):
+    except EOFError, pickle.UnpicklingError:
         advice = "look for a crash in the env or a lack of memory, then --resume"
         return None, pickle.dumps(UserError(f"a worker died with the status {process.wait()}: {advice}"))
 

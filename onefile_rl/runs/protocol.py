@@ -1,7 +1,5 @@
 """All that the package knows of a training script. mypy holds both sides to it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path

@@ -74,7 +74,7 @@ def require_no_flag_dropped(job: Job) -> None:
     """A resumed run takes what it is not given from its own flags, so it would pass for one with the defaults."""
     try:
         command = shlex.split(str(read_config(job.folder).get("command") or ""))
-    except (UserError, ValueError):  # There is no run there yet.
+    except UserError, ValueError:  # There is no run there yet.
         return
     before, now = (
         {flag_name(word).removeprefix("no-") for word in words if word[:2] == "--"} for words in (command, job.flags)
