@@ -160,6 +160,7 @@ def cluster(monkeypatch, tmp_path):
     # Without this file in its home, a head node asks the clouds' metadata addresses where it is, statistics or not.
     Path("ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Or, on a busy machine, the runs hardly get a turn.
     cluster = Cluster()
     yield cluster
     cluster.shutdown()
