@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Some of the tests' libraries have no build for a newer Python.
+PYTHON ?= $(shell command -v python3.14 || echo python3)
 BIN = .venv/bin
 IS_RECENT = import sys; sys.exit(sys.version_info < (3, 14))
 
