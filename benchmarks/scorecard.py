@@ -88,7 +88,8 @@ def read_summary(summary: Path) -> dict[tuple[str, ...], dict[int, float]]:
     return returns
 
 
-def train(row: Row, setting: Setting, seed: int, scripts: Path, summary: Path) -> None:
+def train(row: Row, setting: Setting, seed: int, scripts: Path, summary: Path) -> bool:
+    """-> whether the run finished"""
     folder = ROOT / "runs" / summary.stem / re.sub(r"[^\w.-]", "", f"{row.agent}-{row.task}-{setting}-{seed}")
     flags = f"--env-id {row.env_id} --total-timesteps {row.steps} --seed {seed} --eval-every 0 {row.flags}".split()
     flags += ["--preset", "reference" if setting == "reference" else "fast"]
@@ -97,11 +98,12 @@ def train(row: Row, setting: Setting, seed: int, scripts: Path, summary: Path) -
     environ = {"MUJOCO_GL": "disable"} | os.environ
     if subprocess.run(command, cwd=ROOT, env=environ, stdout=subprocess.DEVNULL).returncode:
         print(f"failed: {folder}", file=sys.stderr)
-        return
+        return False
     result = json.loads((folder / "summary.json").read_text())
     with summary.open("a", newline="") as file:
         figures = [f"{result['eval_return']:.6g}", f"{result['seconds'] / 60:.2f}"]
         csv.writer(file, lineterminator="\n").writerow([row.agent, row.task, row.steps, setting, seed, *figures])
+    return True
 
 
 def cell(by_seed: dict[int, float]) -> str:
@@ -168,11 +170,12 @@ def main(
             if seed not in done.get((row.agent, row.task, str(row.steps), name), {})
         ]
         try:
-            for future in futures:
-                future.result()
+            finished = [future.result() for future in futures]
         finally:
             pool.shutdown(cancel_futures=True)
     print_table(chosen, summary)
+    if not all(finished):
+        sys.exit(f"error: {finished.count(False)} of {len(finished)} runs failed; the same command tries them again")
 
 
 if __name__ == "__main__":
