@@ -43,6 +43,9 @@ main() {
       sac "${dense[@]}" --vary pessimism 1 "${budget[@]}" ;;
     sac-noise)  # Held noise, where pushes must add up. Give SEEDS='101 102 103 104'.
       sac --env-ids Pendulum-v1 --vary noise-hold 16 1 -- --total-timesteps 9000 --learning-starts 1000 --batch-size 128 ;;
+    sac-horizon)  # What the long horizon and the sums of rewards cost where nothing falls. Give SEEDS='101 102 103'.
+      sac --env-ids HalfCheetah-v5 --vary gamma 0.995 0.99 -- --total-timesteps 1e5 --eval-every 0
+      sac --env-ids HalfCheetah-v5 --vary n-step 1 -- --total-timesteps 1e5 --eval-every 0 ;;
     forks)
       fork trpo ppo --env-ids Hopper-v5 -- --eval-every 0
       fork discrete ppo --env-ids CartPole-v1 -- --total-timesteps 1e5
@@ -66,7 +69,7 @@ main() {
       ppo "${tasks[@]}" --vary objective none -- "${paper[@]}" || [ $? = 1 ]  # It may diverge: that is a result.
       python benchmarks/objectives.py "runs/$study" ;;
     *)
-      echo "choose a study:" {ppo,sac}-small sac-{ablation,noise} ppo-objectives forks recurrent her atari go1 >&2
+      echo "choose a study:" {ppo,sac}-small sac-{ablation,noise,horizon} ppo-objectives forks recurrent her atari go1 >&2
       exit 2 ;;
   esac
   python -m onefile_rl report "runs/$study"
